@@ -1,0 +1,78 @@
+"""From a split's examples to its records, with a count of what was cut or dropped."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import xxhash
+from tqdm.auto import tqdm
+
+from lit_rl import __version__
+from lit_rl.datamodules.scoring import score_examples, tokenizer_digest
+from lit_rl.datamodules.store import Split, Summary, stored
+from lit_rl.datamodules.views import Record, Skip, Tokenising
+from lit_rl.errors import UsageError
+from lit_rl.rewards.combined import WeightedSum
+from lit_rl.types import Example
+
+# Below this many rows, tokenising again is quicker than a cache is worth.
+CACHE_FROM = 20_000
+Examples = Callable[[], Iterable[tuple[str, Example]]]
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    """Put the row's place in front of an error about it."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
+
+
+def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may_cache: bool) -> Split:
+    content, places, count = xxhash.xxh3_128(), xxhash.xxh3_128(), 0
+    kept: list[tuple[str, Example]] | None = []
+    for origin, example in tqdm(examples(), "Reading", delay=2, unit=" rows"):
+        content.update(repr(example).encode())
+        places.update(repr(origin).encode())
+        count += 1
+        if kept is not None:
+            kept.append((origin, example))
+            kept = None if may_cache and count >= CACHE_FROM else kept
+    if kept is not None:
+        examples = kept.__iter__
+    scores = score_examples(scorer, examples, count, content.hexdigest()) if scorer else None
+
+    def records(summary: Summary) -> Iterator[Record]:
+        for i, (origin, example) in enumerate(tqdm(examples(), "Tokenising", count, delay=2, unit=" rows")):
+            try:
+                if scores is not None and math.isnan(scores[i]):
+                    raise Skip("the scorer gave None")
+                with naming(origin):
+                    record = tokenising(example if scores is None else replace(example, score=float(scores[i])))
+            except Skip as reason:
+                summary.drop(str(reason), origin)
+                continue
+            record["origin"] = origin
+            summary.add(record)
+            yield record
+
+    if kept is not None:
+        summary = Summary()
+        return Split(list(records(summary)), summary, content.hexdigest())
+    places.update(repr((content.hexdigest(), _settings(tokenising))).encode())
+    places.update(b"" if scores is None else scores.tobytes())
+    return Split(*stored(f"records-{places.hexdigest()}", records), content.hexdigest())
+
+
+def _settings(tokenising: Tokenising) -> list[Any]:
+    """Whatever else the records depend on."""
+    module = tokenising.module
+    settings = [__version__, replace(tokenising, module=None), module.view, tokenizer_digest(module.tokenizer)]
+    if module.view == "texts":
+        return [*settings, module.backbone.reading.reads, module.backbone.limit]
+    codec = {name: value for name, value in vars(module.codec).items() if name not in ("tokenizer", "special_ids")}
+    sampled = [(s.max_new_tokens, s.max_length_ratio) for s in (module.sampling, module.eval_sampling)]
+    return [*settings, codec, module.policy.context, tokenising.samples and sampled]

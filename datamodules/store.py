@@ -1,0 +1,105 @@
+"""A split's records: in memory when small, and otherwise memory-mapped from a cache that ranks share."""
+
+import json
+import math
+import mmap
+import os
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from lit_rl.datamodules.views import Record
+
+
+@dataclass
+class Summary:
+    """What became of a split's rows. `dropped` maps each reason to a count and the first such row."""
+
+    rows: int = 0
+    cut: int = 0
+    dropped: dict[str, tuple[int, str]] = field(default_factory=dict)
+    columns: list[str] = field(default_factory=list)
+    kinds: dict[str, str] = field(default_factory=dict)  # "pairs", "labels" or "scores" -> the first such row
+    score_count: int = 0
+    score_mean: float = 0.0
+    score_spread: float = 0.0  # the sum of squared deviations
+
+    def add(self, record: Record) -> None:
+        self.rows += 1
+        self.cut += record["cut"]
+        self.columns += [name for name in record.get("columns", ()) if name not in self.columns]
+        if scores := record.get("scores"):
+            kind = "pairs" if len(scores) == 2 else "labels" if scores[0] in (0, 1) else "scores"
+            self.kinds.setdefault(kind, record["origin"])
+            self.score_count += 1
+            deviation = scores[0] - self.score_mean
+            self.score_mean += deviation / self.score_count
+            self.score_spread += deviation * (scores[0] - self.score_mean)
+
+    def drop(self, reason: str, origin: str) -> None:
+        count, first = self.dropped.get(reason, (0, origin))
+        self.dropped[reason] = count + 1, first
+
+    @property
+    def score_std(self) -> float:
+        return math.sqrt(self.score_spread / max(self.score_count, 1))
+
+
+@dataclass
+class Split:
+    records: Sequence[Record]
+    summary: Summary
+    digest: str  # of the rows' content
+
+
+def cached(key: str, write: Callable[[Path], None]) -> Path:
+    """The cache's folder for `key`, filled by `write` if it is new. One process writes while others wait."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lit_rl"
+    root = Path(os.environ.get("LIT_RL_CACHE") or home)
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / f"{key}.lock"):
+        if not (root / key).exists():
+            with tempfile.TemporaryDirectory(dir=root) as temporary:
+                (staging := Path(temporary) / key).mkdir()
+                write(staging)
+                staging.rename(root / key)
+    return root / key
+
+
+class MappedRecords(Sequence[Record]):
+    """One JSON object per line, with an index of where each line starts."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.offsets = np.load(folder / "offsets.npy", mmap_mode="r")
+        with (folder / "records.jsonl").open("rb") as file:
+            self.lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if len(self) else b""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return json.loads(self.lines[self.offsets[index] : self.offsets[index + 1]])
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return MappedRecords, (self.folder,)
+
+
+def stored(key: str, make: Callable[[Summary], Iterator[Record]]) -> tuple[MappedRecords, Summary]:
+    def write(folder: Path) -> None:
+        summary, offsets = Summary(), array("q", [0])
+        with (folder / "records.jsonl").open("wb") as file:
+            for record in make(summary):
+                line = json.dumps(record, separators=(",", ":"), default=str) + "\n"
+                offsets.append(offsets[-1] + file.write(line.encode()))
+        np.save(folder / "offsets.npy", np.frombuffer(offsets, dtype=np.int64))
+        (folder / "summary.json").write_text(json.dumps(asdict(summary)))
+
+    folder = cached(key, write)
+    return MappedRecords(folder), Summary(**json.loads((folder / "summary.json").read_text()))

@@ -1,0 +1,53 @@
+"""PyTorch Lightning modules that tune language models from rewards.
+
+Names are imported on first use, so that `lit-rl --help` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_rl.algorithms import DPO, GRPO, ILQL, PPO, REINFORCE, RLOO, SFT, RewardModel
+    from lit_rl.errors import RewardError, UsageError
+    from lit_rl.loading import load
+    from lit_rl.sampling import Sampling
+    from lit_rl.types import Example, Rollout
+
+__version__ = "0.1.0"
+__all__ = [
+    "DPO",
+    "GRPO",
+    "ILQL",
+    "PPO",
+    "REINFORCE",
+    "RLOO",
+    "SFT",
+    "Example",
+    "RewardError",
+    "RewardModel",
+    "Rollout",
+    "Sampling",
+    "UsageError",
+    "load",
+]
+
+_HOMES = {
+    "Example": "types",
+    "RewardError": "errors",
+    "Rollout": "types",
+    "Sampling": "sampling",
+    "UsageError": "errors",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("callbacks", "datamodules", "rewards"):
+        return import_module(f"lit_rl.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'lit_rl' has no attribute {name!r}")
+    return getattr(import_module(f"lit_rl.{_HOMES.get(name, 'algorithms')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,221 @@
+"""What every algorithm does around its step: set-up, the optimiser, evaluation, saving and export."""
+
+import inspect
+import os
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from torch import Tensor
+
+from lit_rl.algorithms.checks import check_trainer
+from lit_rl.algorithms.step import Step, Update
+from lit_rl.errors import require, require_at_least
+from lit_rl.models.network import Network
+from lit_rl.runs import checkpoint as checkpoints
+from lit_rl.runs import resume
+from lit_rl.runs.export import export
+from lit_rl.runs.manifest import constructor_arguments
+from lit_rl.runs.ranks import gather, on_first_rank, total
+from lit_rl.types import Batch, Sample, View
+
+
+@dataclass
+class Evaluation:
+    """Part of an evaluation. `sums` become means when they are divided by the total `count`."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    count: int = 0
+    samples: list[Sample] = field(default_factory=list)
+
+
+class Algorithm(Step):
+    """The base of all algorithms.
+
+    Args:
+        lr: The learning rate. By default the algorithm's own, ten times higher with LoRA.
+        optimizer: Makes the optimiser from the parameters. By default AdamW without weight decay.
+        scheduler: Makes a scheduler from the optimiser. It advances once per batch.
+        micro_batch_size: The most sequences in one forward pass. It bounds memory, and does not change
+            the result.
+    """
+
+    view: ClassVar[View]  # what the data module must make of its rows
+    default_lr: ClassVar[float] = 1e-5
+    network_argument: ClassVar[str] = "policy"
+    loss_unit: ClassVar[str] = "tokens"  # what the loss is a mean over: "tokens" or "sequences"
+
+    tokenizer: Any
+    tokenizer_source: str | None
+    reference: Any
+
+    def __init__(
+        self,
+        *,
+        lr: float | None = None,
+        optimizer: OptimizerCallable | None = None,
+        scheduler: LRSchedulerCallable | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        super().__init__(micro_batch_size)
+        require_at_least(0, lr=lr)
+        require_at_least(1, micro_batch_size=micro_batch_size)
+        frame = inspect.currentframe()
+        assert frame is not None
+        self.arguments, settings = constructor_arguments(frame, Algorithm)
+        self._set_hparams(settings)
+        self._hparams_initial = dict(settings)
+        self.lr = lr
+        self.head_lr: float | None = None
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self.reference = None
+        self.seed = torch.initial_seed()
+        self._rates: list[float] = []
+        self._resumed: dict[str, Any] = {}
+        self._evaluations: dict[int, list[Evaluation]] = {}
+
+    @property
+    def network(self) -> Network:
+        return getattr(self, self.network_argument)
+
+    def setup(self, stage: str) -> None:
+        check_trainer(self.trainer, self.network, stage)
+        self.seed = on_first_rank(self.trainer, torch.initial_seed)
+        self.train()
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # Dropout is off on purpose.
+
+    def configure_optimizers(self) -> Any:
+        body = [p for p in self.network.parameters() if p.requires_grad]
+        ours = {id(p) for p in body}
+        heads = [p for p in self.parameters() if p.requires_grad and id(p) not in ours]
+        require(body or heads, "Every weight is frozen, so there is nothing to train.")
+        lr = self.lr
+        if lr is None and self._make_optimizer is None:
+            lr = self.default_lr * (10 if hasattr(self.network.model, "peft_config") else 1)
+        groups: list[Any] = [
+            {"params": parameters} | ({} if rate is None else {"lr": rate})
+            for parameters, rate in ((body, lr), (heads, lr if self.head_lr is None else self.head_lr))
+            if parameters
+        ]
+        optimizer: torch.optim.Optimizer
+        if self._make_optimizer is None:
+            # Lightning cannot clip a fused optimiser's gradients while a scaler is in use.
+            fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
+            optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=fused)
+        else:
+            optimizer = self._make_optimizer(groups)
+            usual = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
+            require(
+                lr is None or optimizer.defaults.get("lr") in (lr, usual),
+                f"lr is {lr}, but the optimizer has its own lr of {optimizer.defaults.get('lr')}. Give one.",
+            )
+        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        if self._make_scheduler is None:
+            return optimizer
+        scheduler = self._make_scheduler(optimizer)
+        schedule = {"scheduler": scheduler, "interval": "step", "monitor": getattr(scheduler, "monitor", None)}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        """This rank's part of one validation or test batch."""
+        result = Evaluation()
+        for rows in self.micro_batches(batch.rows) if batch.rows else ():
+            micro_batch = self.forward_pass(rows, Update(rows, tokens=1, sequences=1))
+            micro_batch.log("loss", self.loss(micro_batch))
+            result.sums = total([result.sums, {k: float(v) for k, v in micro_batch.metrics.items()}])
+            result.count += rows.actions if self.loss_unit == "tokens" else len(rows)
+            result.samples += self.describe(micro_batch)
+        return result
+
+    def describe(self, batch: Any) -> list[Sample]:
+        """What to keep of an evaluated micro-batch's rows, for `summarise` and for callbacks."""
+        return []
+
+    def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
+        """The metrics of one whole validation or test set."""
+        return means
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        with self.timed("evaluation"):
+            parts = gather(self.trainer, lambda: self.evaluate(batch))
+        self._evaluations.setdefault(dataloader_idx, []).extend(parts)
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._report_evaluation("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._report_evaluation("test", self.trainer.test_dataloaders)
+
+    def _report_evaluation(self, stage: str, loaders: Any) -> None:
+        evaluations, self._evaluations, self.samples = self._evaluations, {}, []
+        metrics = {}
+        for number, parts in evaluations.items():
+            count = sum(part.count for part in parts)
+            means = {name: value / count for name, value in total([part.sums for part in parts]).items()}
+            samples = [sample for part in parts for sample in part.samples]
+            summary = self.summarise(means, samples)
+            name = loaders[number].name if isinstance(loaders, list) else loaders.name
+            # The first set also stands for validation as a whole, so that `val/loss` always exists.
+            prefixes = [stage] * (number == 0) + [f"{stage}/{name}"] * bool(name)
+            metrics |= {f"{prefix}/{key}": value for prefix in prefixes for key, value in summary.items()}
+            self.samples += [sample | {"source": name} for sample in samples] if name else samples
+        self.report(metrics)
+
+    def saved_state(self) -> dict[str, Any]:
+        """Plain values, other than weights, that checkpoints and exports keep. Extend it in a subclass."""
+        return {"seed": self.seed, "skipped_updates": self.skipped_updates}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        """The inverse of `saved_state`."""
+        self.seed, self.skipped_updates = state["seed"], state["skipped_updates"]
+
+    def head_state(self) -> dict[str, Tensor]:
+        """Every tensor that is not part of the transformers model or its reference."""
+        others = (f"{self.network_argument}.", "reference.")
+        return {key: value for key, value in self.state_dict().items() if not key.startswith(others)}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.add_to_checkpoint(self, checkpoint)
+        states = gather(self.trainer, lambda: resume.random_state(self.device))
+        checkpoint[checkpoints.KEY]["resume"] = {"random": states, "rates": self._rates}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.restore_from_checkpoint(self, checkpoint)
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._resumed = checkpoint[checkpoints.KEY]["resume"]
+            data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
+            resume.place_loops(checkpoint, *data.resume_from(checkpoint["global_step"]))
+
+    def on_train_start(self) -> None:
+        resumed, self._resumed = self._resumed, {}
+        if resumed:
+            schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+            resume.rescale_rates(self.trainer.optimizers[0], schedulers, resumed["rates"], self._rates)
+            if len(resumed["random"]) == self.trainer.world_size:
+                resume.set_random_state(resumed["random"][self.global_rank], self.device)
+
+    def export(
+        self, folder: str | os.PathLike, merge: bool = False, dtype: str | torch.dtype | None = None
+    ) -> None:
+        """Write a folder that plain transformers or peft loads, with the tokenizer, heads and a model card.
+
+        Args:
+            folder: Where to. An earlier export there is replaced, and other files are left alone.
+            merge: Fold a LoRA adapter into the weights, instead of saving the adapter alone.
+            dtype: The type of the saved weights; by default fp32.
+        """
+        if self._trainer is None or self.trainer.is_global_zero:
+            export(self, folder, merge, dtype)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | os.PathLike, map_location: Any = None, **overrides: Any
+    ) -> Self:
+        """Rebuild this class from a checkpoint. Keywords replace stored arguments, or supply a `reward`."""
+        module = checkpoints.rebuild(cls, checkpoints.read_checkpoint(checkpoint_path), overrides)
+        return module if map_location is None else module.to(map_location)

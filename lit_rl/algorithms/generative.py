@@ -1,0 +1,269 @@
+"""Algorithms whose model is a policy: it can sample, be scored by rewards, and be compared with its start."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_rl.algorithms.base import Algorithm, Evaluation
+from lit_rl.algorithms.metrics import label_metrics, response_metrics
+from lit_rl.algorithms.step import Update
+from lit_rl.errors import require, require_at_least
+from lit_rl.models.load import load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.policy import Policy
+from lit_rl.models.text import Codec
+from lit_rl.rewards.base import Rewards
+from lit_rl.rewards.combined import WeightedSum
+from lit_rl.sampling import Sampling
+from lit_rl.sampling.beam import beam_search
+from lit_rl.sampling.constraints import Stops
+from lit_rl.sampling.sampler import Guide, sample
+from lit_rl.types import Batch, Completions, MicroBatch, Prompt, Prompts, Sample, Sequences, padded
+
+# A sequence being sampled holds only its cache, so several fit in the memory of one being trained on.
+SAMPLED_PER_TRAINED = 4
+ROWS_PER_CALL = 64  # in generate and log_probs, whose lists may be of any length
+EVALUATION_STREAM = 2**32  # Evaluation draws the same random numbers at every step, and none of training's.
+
+
+class GenerativeAlgorithm(Algorithm):
+    """The base of every algorithm that trains a language model.
+
+    Args:
+        policy: A hub name, a folder, an earlier export or adapter, or a transformers model.
+        reward: A function, a `Reward`, or a list of them. Offline algorithms use it for validation only.
+        tokenizer: A name, a folder or an object; by default the policy's.
+        sampling: How training samples.
+        eval_sampling: How validation and `generate` sample; by default as training does.
+        eval_samples: Responses per validation prompt.
+        lora: Arguments of peft's `LoraConfig`, or a peft config. It adapts all linear layers by default.
+        quantize: "nf4" holds the frozen weights in 4 bits. It needs `lora`.
+        dtype: The type of the frozen weights, and NF4's compute type; by default fp32.
+        freeze_encoder: Also freezes the embeddings that the encoder shares, and so a tied head.
+        activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+        trust_remote_code: Whether to run code that comes with the model.
+    """
+
+    def __init__(
+        self,
+        policy: str | os.PathLike | nn.Module,
+        reward: Rewards | None = None,
+        *,
+        tokenizer: Any = None,
+        sampling: Sampling = Sampling(),  # noqa: B008
+        eval_sampling: Sampling | None = None,
+        eval_samples: int = 1,
+        lora: Any = None,
+        quantize: str | None = None,
+        dtype: Any = None,
+        freeze_encoder: bool = False,
+        activation_checkpointing: bool = False,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_at_least(1, eval_samples=eval_samples)
+        self.sampling = _as_sampling(sampling or Sampling())
+        self.eval_sampling = _as_sampling(eval_sampling or self.sampling)
+        self.eval_samples = eval_samples
+        self.reward = WeightedSum(reward)
+        precision = resolve_dtype(dtype)
+        loaded = load_model(
+            policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code
+        )
+        self.policy = Policy(loaded, precision, freeze_encoder, activation_checkpointing)
+        self.tokenizer = load_tokenizer(tokenizer, policy, trust_remote_code)
+        self.tokenizer_source = self.hparams["policy" if tokenizer is None else "tokenizer"]
+        self.codec = Codec(self.tokenizer, self.policy)
+        for settings in (self.sampling, self.eval_sampling):
+            Stops(settings, self.codec)
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @property
+    def samples_in_validation(self) -> bool:
+        return bool(self.reward)
+
+    def keep_reference(self) -> None:
+        """Freeze a copy of the policy before anything changes it. Later calls keep that first copy."""
+        if self.needs_reference and self.reference is None:
+            self.reference = self.policy.frozen_copy()
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.keep_reference()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.keep_reference()
+        super().on_load_checkpoint(checkpoint)
+
+    def saved_state(self) -> dict[str, Any]:
+        framing = {name: getattr(self.codec, name) for name in ("add_special_tokens", "prompt_template")}
+        return super().saved_state() | framing
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
+        if self._trainer is None:  # Under a Trainer, the data module has said how prompts are framed.
+            self.codec.add_special_tokens = state["add_special_tokens"]
+            self.codec.prompt_template = state["prompt_template"]
+
+    def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
+        hidden = self.policy(rows)
+        log_probs = self.policy.score(rows, hidden).log_probs
+        return MicroBatch(rows=rows, mask=rows.mask, log_probs=log_probs, hidden=hidden, **update.totals)
+
+    def guide(self) -> Guide | None:
+        """Something that reshapes the next-token scores while sampling, as ILQL's heads do."""
+        return None
+
+    def sample(
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[Sequence[int]], guide: Guide | None = None
+    ) -> Completions:
+        """One response per row. Override this to sample elsewhere, such as on an inference server."""
+        stops = Stops(sampling, self.codec)
+        if sampling.num_beams > 1:
+            require(guide is None, "Beam search cannot be guided. Set num_beams to 1, or guidance to 0.")
+            return beam_search(self.policy, prompts, sampling, stops)
+        size = (self.micro_batch_size or len(prompts)) * SAMPLED_PER_TRAINED
+        first, *rest = (
+            sample(self.policy, piece, sampling, stops, seeds[i * size : (i + 1) * size], guide)
+            for i, piece in enumerate(prompts.split(size))
+        )
+        return first.join(*rest)
+
+    def respond(
+        self,
+        prompts: Prompts,
+        sampling: Sampling,
+        count: int,
+        seed: Sequence[int],
+        guide: Guide | None = None,
+        rewarded: bool = True,
+    ) -> tuple[Completions, list[Sample]]:
+        """`count` responses to each prompt, as tokens and as scored text."""
+        rows = prompts.select(torch.arange(len(prompts), device=self.policy.device).repeat_interleave(count))
+        rows = replace(rows, group_size=count)
+        seeds = [(*seed, row, i % count) for i, row in enumerate(rows.index.tolist())]
+        with self.timed("sample"):
+            completions = self.sample(rows, sampling, seeds, guide)
+        lengths, finished = completions.mask.sum(1).tolist(), completions.finished.tolist()
+        ids = [row[:length] for row, length in zip(completions.completion_ids.tolist(), lengths, strict=True)]
+        stops, surprise = Stops(sampling, self.codec), (-completions.old_log_probs.sum(1)).tolist()
+        texts = [
+            stops.text(tokens, done, isinstance(prompt, str), sampling.min_new_tokens)
+            for tokens, done, prompt in zip(ids, finished, rows.prompts, strict=True)
+        ]
+        with self.timed("reward"):
+            reward = self.reward if rewarded else WeightedSum(None)
+            reward.to(self.policy.device)
+            totals, parts = reward(rows.prompts, texts, rows.columns, rows.origins, completion_ids=ids, finished=finished)
+        return completions, [
+            {
+                "prompt": rows.prompts[i],
+                "response": texts[i],
+                "reward": totals[i],
+                "rewards": {name: part[i] for name, part in parts.items()},
+                "length": lengths[i],
+                "finished": finished[i],
+                "nll": surprise[i] / lengths[i],
+            }
+            for i in range(len(rows))
+        ]
+
+    def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
+        seed = self.seed, EVALUATION_STREAM
+        return self.respond(prompts, self.eval_sampling, self.eval_samples, seed, self.guide())[1]
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        result = super().evaluate(batch)
+        if batch.prompts and self.samples_in_validation:
+            result.samples += self.evaluation_samples(batch.prompts)
+        if batch.prompts and batch.choices:
+            best = self.sequence_log_probs(batch.choices).view(len(batch.prompts), -1).argmax(1).tolist()
+            for prompt, columns, choice in zip(batch.prompts.prompts, batch.prompts.columns, best, strict=True):
+                prediction = self.labels[choice]
+                result.samples.append(
+                    {"prompt": prompt, "response": prediction, "prediction": prediction, "label": columns["label"]}
+                )
+        return result
+
+    @property
+    def labels(self) -> list[str]:
+        return list(getattr(getattr(self.trainer, "datamodule", None), "labels", None) or ())
+
+    def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
+        return means | response_metrics(samples) | label_metrics(samples, self.labels)
+
+    def sequence_log_probs(self, rows: Sequences) -> Tensor:
+        """`[N]`: each row's summed log-prob, at temperature 1."""
+        pieces = rows.split(self.micro_batch_size or ROWS_PER_CALL)
+        return torch.cat([self.policy.score(piece, self.policy(piece)).log_probs.sum(1) for piece in pieces])
+
+    def as_prompts(self, prompts: Sequence[Prompt], new_tokens: Sampling | None = None) -> Prompts:
+        """Tokenise strings or chats, checking that each leaves room for its response."""
+        require(not isinstance(prompts, str), "Give a list of prompts, even for one: [prompt].")
+        ids, mask = padded([self.codec.prompt_ids(prompt) for prompt in prompts], "left")
+        origins = [f"prompt {number + 1}" for number in range(len(ids))]
+        lengths = mask.sum(1)
+        for origin, length in zip(origins, lengths.tolist(), strict=True) if new_tokens else ():
+            self.check_room(length, new_tokens, origin)
+        texts = [p if isinstance(p, str) or isinstance(p[0], dict) else "".join(p) for p in prompts]  # type: ignore[arg-type]
+        return Prompts(
+            prompt_ids=ids,
+            prompt_mask=mask,
+            prompts=texts,
+            columns=[{} for _ in origins],
+            origins=origins,
+            index=torch.arange(len(ids)),
+        ).to(self.policy.device)
+
+    def check_room(self, length: int, sampling: Sampling, origin: str = "The prompt") -> None:
+        if self.policy.overflows(length, sampling.max_new_tokens):
+            limit = int(sampling.limits(torch.tensor(length)))
+            require(
+                not self.policy.overflows(length, limit),
+                f"{origin} has {length} tokens, and with {limit} new ones it overflows the model's context of "
+                f"{self.policy.context}. Lower max_new_tokens, or cut prompts with the data's max_prompt_length.",
+            )
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[str]:
+        """One response per prompt, without the prompt. Keywords change fields of `eval_sampling`.
+
+        A prompt is a string, a list of chat messages, or a list of turns that ends with a prompt.
+        `torch.manual_seed` makes the result repeatable.
+        """
+        return self._generate(prompts, self.guide(), sampling)
+
+    def _generate(self, prompts: Sequence[Prompt], guide: Guide | None, changes: dict[str, Any]) -> list[str]:
+        sampling = _as_sampling(changes.pop("sampling", self.eval_sampling)).changed(**changes)
+        seed = (int(torch.randint(2**62, ())),)
+        return [
+            sample["response"]
+            for piece in self.as_prompts(prompts, sampling).split(ROWS_PER_CALL)
+            for sample in self.respond(piece, sampling, 1, seed, guide, rewarded=False)[1]
+        ]
+
+    @torch.no_grad()
+    def log_probs(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> Tensor:
+        """`[N]`: each completion's summed log-prob at temperature 1. No stop token is added."""
+        require(len(prompts) == len(completions), "log_probs needs one completion for each prompt.")
+        start = self.as_prompts(prompts)
+        ids, mask = padded([self.codec.reply_ids(*pair) for pair in zip(prompts, completions, strict=True)])
+        rows = Sequences(prompt_ids=start.prompt_ids, prompt_mask=start.prompt_mask, completion_ids=ids, mask=mask)
+        rows = rows.to(self.policy.device)
+        for origin, *lengths in zip(start.origins, start.sizes.tolist(), mask.sum(1).tolist(), strict=True):
+            require(not self.policy.overflows(*lengths), f"{origin} and its completion overflow the model's context.")
+        result, nonempty = torch.zeros(len(rows), device=self.policy.device), rows.mask.any(1)
+        if nonempty.any():
+            result[nonempty] = self.sequence_log_probs(rows.select(nonempty))
+        return result
+
+
+def _as_sampling(settings: Sampling | dict[str, Any]) -> Sampling:
+    return Sampling().changed(**settings) if isinstance(settings, dict) else settings

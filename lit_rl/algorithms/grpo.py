@@ -1,0 +1,68 @@
+"""GRPO (Shao et al. 2024, arXiv:2402.03300): each response is compared with the rest of its group.
+
+Unlike the paper, KL is exact by default; `kl_estimator="k3"` gives the published estimate, multiplied by
+the ratio. As published, a token does not answer for the KL of later positions.
+"""
+
+import os
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from lit_rl.algorithms.online import OnlineAlgorithm
+from lit_rl.errors import require, require_choice, require_positive
+from lit_rl.objectives import clipped_policy_loss, group_advantages, sequence_ratio
+from lit_rl.rewards.base import Rewards
+from lit_rl.types import OnlineBatch, Rollout
+
+
+class GRPO(OnlineAlgorithm):
+    """Group relative policy optimisation, with Dr. GRPO, DAPO and GSPO as settings.
+
+    Args:
+        policy: A hub name, a folder, an earlier export or adapter, or a transformers model.
+        reward: A function, a `Reward`, or a list of them.
+        group_size: Samples per prompt, at least 2.
+        scale_rewards: Divide advantages by the group's standard deviation. Dr. GRPO does not.
+        average: "sequence" averages within each response first. "token" averages over all tokens (DAPO).
+            "constant" divides each response's sum by `max_new_tokens` (Dr. GRPO).
+        clip_high: A separate upper clip, 0.28 in DAPO. By default `clip`.
+        ratio: "sequence" clips one length-normalised ratio per response (GSPO).
+    """
+
+    def __init__(
+        self,
+        policy: str | os.PathLike | nn.Module,
+        reward: Rewards | None = None,
+        *,
+        group_size: int = 8,
+        scale_rewards: bool = True,
+        average: Literal["sequence", "token", "constant"] = "sequence",
+        clip_high: float | None = None,
+        ratio: Literal["token", "sequence"] = "token",
+        **kwargs: Any,
+    ) -> None:
+        require(group_size >= 2, "GRPO compares samples, so group_size must be at least 2. Or use REINFORCE.")
+        require_choice("average", average, ("sequence", "token", "constant"))
+        require_choice("ratio", ratio, ("token", "sequence"))
+        require_positive(clip_high=clip_high)
+        super().__init__(policy, reward, group_size=group_size, **kwargs)
+        self.scale_rewards, self.average, self.ratio = scale_rewards, average, ratio
+        self.clip_high = clip_high or self.clip
+
+    def advantages(self, rollout: Rollout) -> Tensor:
+        return group_advantages(rollout.rewards, rollout.scored, rollout.group_size, self.scale_rewards)
+
+    def token_advantages(self, advantages: Tensor, rollout: Rollout) -> Tensor:
+        return advantages
+
+    def loss(self, batch: OnlineBatch) -> Tensor:
+        ratio = batch.ratio
+        if self.ratio == "sequence":
+            ratio = sequence_ratio(batch.log_probs, batch.old_log_probs, batch.mask)
+        losses = clipped_policy_loss(ratio, batch.advantages, self.clip, self.clip_high) + self.kl_coef * batch.kl
+        if self.average == "token":
+            return batch.token_mean(losses)
+        if self.average == "constant":
+            return batch.sequence_mean(losses) / self.sampling.max_new_tokens
+        return batch.sequence_mean(losses / batch.mask.sum(1, keepdim=True).clamp(min=1))

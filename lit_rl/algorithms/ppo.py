@@ -1,0 +1,90 @@
+"""PPO (Schulman et al. 2017, arXiv:1707.06347), with a value head on the policy's own hidden states.
+
+Ziegler et al. 2019 put a sampled KL into each token's reward. Here a token's reward holds the KL of the
+next position, which that token led to, and each position's own KL is differentiated in the loss.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_rl.algorithms.online import OnlineAlgorithm
+from lit_rl.errors import require, require_at_least, require_positive
+from lit_rl.models.value_heads import ValueHead
+from lit_rl.objectives import clipped_policy_loss, clipped_value_loss, gae, whiten
+from lit_rl.rewards.base import Rewards
+from lit_rl.types import OnlineBatch, Prompt, Prompts, Rollout
+
+
+class PPO(OnlineAlgorithm):
+    """Proximal policy optimisation.
+
+    Args:
+        policy: A hub name, a folder, an earlier export or adapter, or a transformers model.
+        reward: A function, a `Reward`, or a list of them.
+        update_epochs: Passes over each rollout.
+        gamma: The discount per token.
+        gae_lambda: 1 trusts only the final reward; lower values trust the value head more.
+        value_coef: The weight of the value loss.
+        value_clip: How far a value may move from its rollout's and still have a gradient.
+        entropy_coef: The weight of the entropy bonus.
+        whiten_advantages: Give the global batch's advantages mean 0 and variance 1.
+        head_lr: The value head's learning rate; by default `lr`.
+    """
+
+    def __init__(
+        self,
+        policy: str | os.PathLike | nn.Module,
+        reward: Rewards | None = None,
+        *,
+        update_epochs: int = 4,
+        gamma: float = 1.0,
+        gae_lambda: float = 0.95,
+        value_coef: float = 0.1,
+        value_clip: float = 0.2,
+        entropy_coef: float = 0.0,
+        whiten_advantages: bool = True,
+        head_lr: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require(0 <= gamma <= 1 and 0 <= gae_lambda <= 1, "gamma and gae_lambda must each be from 0 to 1.")
+        require_at_least(0, value_coef=value_coef, head_lr=head_lr)
+        require_positive(value_clip=value_clip)
+        super().__init__(policy, reward, update_epochs=update_epochs, **kwargs)
+        self.gamma, self.gae_lambda, self.whiten_advantages = gamma, gae_lambda, whiten_advantages
+        self.value_coef, self.value_clip, self.entropy_coef = value_coef, value_clip, entropy_coef
+        self.value_head, self.head_lr = ValueHead(self.policy.width).to(self.policy.device), head_lr
+
+    @torch.no_grad()
+    def rollout(self, prompts: Prompts | Sequence[Prompt]) -> Rollout:
+        rollout = super().rollout(prompts)
+        hidden = self.policy(rollout) if rollout.hidden is None else rollout.hidden[rollout.mask]
+        rollout.extras["values"] = rollout.spread(self.value_head(hidden))
+        return rollout
+
+    def advantages(self, rollout: Rollout) -> Tensor:
+        advantages = self._gae(rollout)
+        return whiten(advantages, rollout.mask & rollout.scored[:, None]) if self.whiten_advantages else advantages
+
+    def token_advantages(self, advantages: Tensor, rollout: Rollout) -> Tensor:
+        return advantages  # GAE has already charged for the later KL.
+
+    def loss(self, batch: OnlineBatch) -> Tensor:
+        rollout, old_values = batch.rows, batch.rows.extras["values"]
+        values = rollout.spread(self.value_head(batch.hidden))
+        errors = clipped_value_loss(values, old_values, old_values + self._gae(rollout), self.value_clip)
+        value_loss = batch.token_mean(errors * rollout.scored[:, None])
+        policy_loss = batch.token_mean(clipped_policy_loss(batch.ratio, batch.advantages, self.clip, self.clip))
+        batch.log("value_loss", value_loss)
+        batch.log("policy_loss", policy_loss)
+        loss = policy_loss + self.value_coef * value_loss + self.kl_coef * batch.token_mean(batch.kl)
+        return loss - self.entropy_coef * batch.token_mean(batch.entropy) if self.entropy_coef else loss
+
+    def _gae(self, rollout: Rollout) -> Tensor:
+        has_next, next_kl = (F.pad(x[:, 1:], (0, 1)) for x in (rollout.mask, rollout.kl))
+        rewards = torch.where(has_next, -self.kl_coef * next_kl, rollout.rewards[:, None])
+        return gae(rewards, rollout.extras["values"], rollout.mask, self.gamma, self.gae_lambda)

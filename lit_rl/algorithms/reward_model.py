@@ -1,0 +1,133 @@
+"""A scalar reward, learnt from pairs, labels or scores."""
+
+import os
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics.functional import pearson_corrcoef
+from torchmetrics.functional.classification import binary_accuracy, binary_auroc
+
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.step import Update
+from lit_rl.errors import require, require_choice
+from lit_rl.models.load import load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.scorer import Reading, Reads, Scorer
+from lit_rl.objectives import bradley_terry_loss
+from lit_rl.rewards.base import text_of
+from lit_rl.types import Prompt, Sample, ScoredBatch, Texts
+
+
+class RewardModel(Algorithm):
+    """A one-output sequence classifier, on an encoder or a decoder. `Classifier` takes its export.
+
+    Args:
+        backbone: A hub name, a folder, an earlier export, or a transformers classifier with one output.
+        tokenizer: A name, a folder or an object; by default the backbone's.
+        objective: Bradley–Terry on "pairs", binary cross-entropy on "labels", or regression on "scores".
+            By default whichever the data holds, where scores that are all 0 or 1 are labels.
+        reads: The prompt and reply as a text "pair", "joined" as one text, or the "completion" alone.
+        lora: Arguments of peft's `LoraConfig`, or a peft config.
+        quantize: "nf4" holds the frozen weights in 4 bits. It needs `lora`.
+        dtype: The type of the frozen weights, and NF4's compute type; by default fp32.
+        activation_checkpointing: Recompute each layer in the backward pass, to save memory.
+        trust_remote_code: Whether to run code that comes with the model.
+    """
+
+    view = "texts"
+    default_lr = 2e-5
+    network_argument = "backbone"
+    loss_unit = "sequences"
+
+    def __init__(
+        self,
+        backbone: str | os.PathLike | nn.Module,
+        *,
+        tokenizer: Any = None,
+        objective: Literal["pairs", "labels", "scores"] | None = None,
+        reads: Reads = "pair",
+        lora: Any = None,
+        quantize: str | None = None,
+        dtype: Any = None,
+        activation_checkpointing: bool = False,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_choice("objective", objective, (None, "pairs", "labels", "scores"))
+        self.objective: str | None = objective
+        precision = resolve_dtype(dtype)
+        loaded = load_model(
+            backbone,
+            classifier={"num_labels": 1, "problem_type": None},
+            lora=lora,
+            quantize=quantize,
+            dtype=precision,
+            trust_remote_code=trust_remote_code,
+        )
+        self.tokenizer = load_tokenizer(tokenizer, backbone, trust_remote_code)
+        self.tokenizer_source = self.hparams["backbone" if tokenizer is None else "tokenizer"]
+        self.backbone = Scorer(loaded, self.tokenizer, Reading(reads), precision, activation_checkpointing)
+        config = self.backbone.core.config
+        if getattr(config, "pad_token_id", None) is None:  # Lets plain transformers score padded batches.
+            config.pad_token_id = self.tokenizer.pad_token_id
+
+    def adopt(self, found: str) -> None:
+        """Told by the data module what the rows hold: "pairs", "labels" or "scores"."""
+        self.objective = self.objective or found
+        require(
+            self.objective == found or (self.objective, found) == ("scores", "labels"),
+            f"The objective is {self.objective!r}, but the data holds {found}. Pairs need `chosen` and "
+            "`rejected`, labels a `reward` of 0 or 1, and scores any numeric `reward`.",
+        )
+        self.backbone.reading.sigmoid = self.objective == "labels"
+
+    def forward_pass(self, rows: Texts, update: Update) -> ScoredBatch:
+        return ScoredBatch(rows=rows, scores=self.backbone(rows)[:, 0], **update.totals)
+
+    def loss(self, batch: ScoredBatch) -> Tensor:
+        scores, targets = batch.scores, batch.rows.extras["scores"]
+        if self.objective == "pairs":
+            margin = scores[0::2] - scores[1::2]
+            batch.log("accuracy", batch.pair_mean((margin.sign() + 1) / 2))
+            return batch.pair_mean(bradley_terry_loss(margin))
+        if self.objective == "labels":
+            batch.log("accuracy", batch.sequence_mean(((scores > 0) == targets.bool()).float()))
+            return batch.sequence_mean(F.binary_cross_entropy_with_logits(scores, targets, reduction="none"))
+        return batch.sequence_mean((scores - targets).square())
+
+    def describe(self, batch: ScoredBatch) -> list[Sample]:
+        scores = batch.scores.sigmoid() if self.backbone.reading.sigmoid else batch.scores
+        columns = batch.rows.prompts, batch.rows.replies, scores.tolist(), batch.rows.extras["scores"].tolist()
+        return [dict(zip(("prompt", "response", "reward", "target"), row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
+        scores, targets = (torch.tensor([sample[key] for sample in samples]) for key in ("reward", "target"))
+        if self.objective == "pairs":
+            # Scores compare only within a pair, so rank the margins, taken both ways round.
+            margin = scores[0::2] - scores[1::2]
+            scores = torch.stack([margin, -margin], 1).flatten()
+        elif self.objective == "labels":
+            means["accuracy"] = float(binary_accuracy(scores, targets.long()))
+        elif targets.unique().numel() > 1:
+            means["correlation"] = float(pearson_corrcoef(scores, targets))
+            middle = targets.mean()  # Accuracy and AUROC are then about which side of the mean a row is on.
+            means["accuracy"] = float(binary_accuracy((scores > middle).long(), (targets > middle).long()))
+        if targets.unique().numel() > 1:
+            ranks = scores.unique(return_inverse=True)[1] / len(scores)  # in [0, 1], with no saturation
+            means["auroc"] = float(binary_auroc(ranks, (targets > targets.mean()).long()))
+        return means
+
+    def score(self, prompts: list[Prompt], completions: list[str]) -> Tensor:
+        """`[N]`: what `Classifier` gives with this model's export. After training on labels, a probability."""
+        scores = self.backbone.logits(prompts, [text_of(c) for c in completions], self.micro_batch_size or 32)
+        return scores[:, 0].sigmoid() if self.backbone.reading.sigmoid else scores[:, 0]
+
+    def saved_state(self) -> dict[str, Any]:
+        return super().saved_state() | {"objective": self.objective, "reading": self.backbone.reading}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
+        if self._trainer is None:  # Under a Trainer, the data module has already settled these.
+            self.objective, self.backbone.reading = state["objective"], Reading(**state["reading"])

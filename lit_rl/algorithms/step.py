@@ -1,0 +1,199 @@
+"""The shared step. One Lightning step is one batch, with all of its updates and their micro-batches.
+
+This stays within Lightning's automatic optimisation, which keeps the Trainer's clipping, precision,
+schedulers and DDP: `optimizer_step` runs Lightning's closure once per micro-batch, and `training_step`
+returns that micro-batch's loss.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from lit_rl.errors import UsageError, require
+from lit_rl.runs.ranks import gather, total
+from lit_rl.types import Batch, Rows, Sample, Share
+
+MAX_SKIPS_IN_A_ROW = 5
+
+
+@dataclass
+class Update:
+    """One optimiser step: this rank's rows, if any, and the counts over all ranks."""
+
+    rows: Rows | None
+    tokens: int
+    sequences: int
+    first: bool = True
+
+    @property
+    def totals(self) -> dict[str, Any]:
+        return {"total_tokens": self.tokens, "total_sequences": self.sequences}
+
+
+class Step(LightningModule):
+    """Runs updates. Subclasses say what they are (`plan`) and what they cost (`forward_pass`, `loss`)."""
+
+    def __init__(self, micro_batch_size: int | None) -> None:
+        super().__init__()
+        self.micro_batch_size = micro_batch_size
+        self.skipped_updates = 0
+        # For callbacks: the latest step's or evaluation's responses from all ranks, and its metrics.
+        self.samples: list[Sample] = []
+        self.latest_metrics: dict[str, float] = {}
+        self._skips_in_a_row = 0
+        self._updates: Iterable[Update] = ()
+        self._current: tuple[Rows | None, Update, bool] | None = None
+        self._shares: dict[str, Any] = defaultdict(float)
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def plan(self, batch: Batch) -> Iterable[Update]:
+        """The updates that a batch makes. Every rank must return the same number."""
+        rows = batch.rows
+        counts = gather(self.trainer, lambda: (rows.actions, len(rows)) if rows else (0, 0))
+        return [Update(rows, *map(sum, zip(*counts, strict=True)))]
+
+    def forward_pass(self, rows: Any, update: Update) -> Share:
+        raise NotImplementedError
+
+    def loss(self, batch: Any) -> Tensor:
+        """One micro-batch's share of the loss. Average with its `token_mean` or `sequence_mean`."""
+        raise NotImplementedError
+
+    def should_apply(self, update: Update, metrics: dict[str, float]) -> bool:
+        """False discards this update's gradient and ends the batch."""
+        return True
+
+    def after_update(self) -> None:
+        """Called after each optimiser step."""
+
+    def finish_batch(self) -> dict[str, float]:
+        """Called after a batch's updates. Returns more `train/` metrics."""
+        return {}
+
+    def micro_batches(self, rows: Rows, whole_groups: bool = True) -> list[Rows]:
+        """Rows of similar length, so that little of the work goes on padding."""
+        size, group = self.micro_batch_size or len(rows), rows.group_size
+        if size >= len(rows):
+            return [rows.trimmed()]
+        longest = rows.sizes.view(-1, group).amax(1).repeat_interleave(group)
+        size = max(size // group, 1) * group if whole_groups else size
+        return rows.select(longest.argsort(descending=True, stable=True)).split(size)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Add the time taken to `time/<phase>`."""
+        start = time.perf_counter()
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise UsageError(
+                f"Out of memory in the {phase} phase, with micro_batch_size={self.micro_batch_size}. A smaller "
+                "micro_batch_size gives the same result. `lora` and `activation_checkpointing` also help."
+            ) from error
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+        self._seconds[phase] += time.perf_counter() - start
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        require(
+            isinstance(batch, Batch),
+            "lit_rl needs its own batches. Pass a TextDataModule to fit(), rather than a DataLoader.",
+        )
+        self.samples = []
+        self._seconds.clear()
+        with self.timed("step"), torch.no_grad(), self.trainer.precision_plugin.forward_context():
+            self._updates = self.plan(batch)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert self._current is not None
+        rows, update, last = self._current
+        loss = torch.zeros((), device=self.device)
+        if rows:
+            micro_batch = self.forward_pass(rows, update)
+            loss = self.loss(micro_batch)
+            for name, share in (micro_batch.metrics | {"loss": loss.detach()}).items():
+                self._shares[name] += share
+        if last and self.trainer.world_size > 1:
+            # DDP waits for a gradient of every parameter, even from a rank with no rows.
+            loss = loss + sum(p.flatten()[:0].sum() for p in self.parameters() if p.requires_grad)
+        return loss * self.trainer.world_size  # DDP averages over ranks what we mean to add up.
+
+    def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning would clear the gradients between micro-batches."""
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        assert optimizer_closure is not None
+        history: dict[str, list[float]] = defaultdict(list)
+        applied = 0
+        with self.timed("step"), self.timed("update"):
+            for update in self._updates:
+                metrics = self._accumulate(update, optimizer_closure)
+                wanted = self.should_apply(update, metrics)
+                if wanted:
+                    applied += self._take_step(optimizer, metrics)
+                    for name, value in metrics.items():
+                        history[name].append(value)
+                self.zero_grad()
+                if not wanted:
+                    break
+        self._updates, self._current = (), None
+        metrics = {name: fmean(values) for name, values in history.items()} | self.finish_batch()
+        metrics |= {"updates": applied, "skipped_updates": self.skipped_updates}
+        metrics["lr"] = optimizer.param_groups[0]["lr"]
+        self.report(
+            {f"train/{name}": value for name, value in metrics.items()}
+            | {f"time/{phase}": seconds for phase, seconds in self._seconds.items()}
+        )
+
+    def report(self, metrics: dict[str, float]) -> None:
+        """Log values that are already global."""
+        self.latest_metrics = metrics
+        headline = ("reward", "kl") if any(name.endswith("/reward") for name in metrics) else ("loss",)
+        step = self.global_step + self.trainer.training  # Loggers count finished steps, as max_steps does.
+        for name, value in (metrics | {"step": step} if self.trainer.state.fn == "fit" else metrics).items():
+            shown = name.partition("/")[2] in headline
+            self.log(name, float(value), prog_bar=shown, batch_size=1, rank_zero_only=True)
+
+    def _accumulate(self, update: Update, closure: Callable[[], Any]) -> dict[str, float]:
+        """Leave the update's whole gradient on the parameters, and return its global metrics."""
+        self._shares.clear()
+        pieces: list[Any] = self.micro_batches(update.rows) if update.rows else [None]
+        unsynchronised = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
+        for piece in pieces:
+            last = piece is pieces[-1]
+            self._current = piece, update, last
+            with nullcontext() if last else unsynchronised():
+                closure()
+        return total(gather(self.trainer, lambda: {k: float(v) for k, v in self._shares.items()}))
+
+    def _take_step(self, optimizer: Any, metrics: dict[str, float]) -> bool:
+        """Step, unless the gradient is not finite. It is already synchronised, so all ranks agree."""
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        scale = scaler.get_scale() if scaler else 1.0
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])
+        finite = bool(norm.isfinite())
+        if finite or scaler:  # A scaler skips the step itself, and lowers its scale.
+            optimizer.step(closure=lambda: norm)
+        if finite:
+            metrics["grad_norm"] = float(norm) / scale
+            self._skips_in_a_row = 0
+            self.after_update()
+            return True
+        self.skipped_updates += 1
+        self._skips_in_a_row += scale <= 1
+        require(
+            self._skips_in_a_row < MAX_SKIPS_IN_A_ROW,
+            f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, which were skipped. "
+            "Lower `lr`, check the loss and the size of the rewards, or use bf16-mixed or fp32.",
+        )
+        return False

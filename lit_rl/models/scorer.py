@@ -1,0 +1,110 @@
+"""A sequence classifier that reads a prompt and a reply. Training and scoring share this one reading."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lit_rl.errors import require_choice
+from lit_rl.models.load import Loaded
+from lit_rl.models.network import Network, align_left
+from lit_rl.types import Prompt, Rows, padded
+
+Reads = Literal["joined", "pair", "completion"]
+
+
+@dataclass
+class Reading:
+    """How text reaches a scorer. A `RewardModel` stores this in its export.
+
+    Args:
+        reads: The prompt and reply as one string, as the tokenizer's text pair, or the reply alone. Chat
+            goes through the tokenizer's template when it has one.
+        max_length: Longer inputs lose the start of the prompt, and then the start of the reply.
+        sigmoid: Whether a single output is the logit of a probability.
+    """
+
+    reads: Reads = "joined"
+    max_length: int | None = None
+    sigmoid: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("reads", self.reads, ("joined", "pair", "completion"))
+
+
+def window(model: Any, tokenizer: Any) -> int:
+    """The most tokens that an encoder or classifier can read."""
+    positions = getattr(model.config, "max_position_embeddings", None) or 2**20
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa's positions start after its pad id.
+    return min(positions - (0 if reserved is None else reserved + 1), tokenizer.model_max_length)
+
+
+class Scorer(Network):
+    def __init__(
+        self,
+        loaded: Loaded,
+        tokenizer: Any,
+        reading: Reading,
+        dtype: torch.dtype = torch.float32,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__(loaded, dtype, activation_checkpointing)
+        self.tokenizer, self.reading = tokenizer, reading
+
+    @property
+    def limit(self) -> int:
+        return min(window(self.core, self.tokenizer), self.reading.max_length or 2**20)
+
+    def encode(self, prompt: Prompt, reply: str) -> tuple[list[int], list[int], bool]:
+        """Token ids, their segment ids, and whether the text was cut to fit."""
+        tokenizer, reads = self.tokenizer, self.reading.reads
+        texts, special = [reply], True
+        if reads != "completion" and prompt:
+            turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
+            chat = isinstance(turns[0], dict)
+            if chat and tokenizer.chat_template:
+                messages = [*turns, {"role": "assistant", "content": reply}]
+                texts, special = [tokenizer.apply_chat_template(messages, tokenize=False)], False
+            else:
+                context = "".join(f"{turn['content']}\n" if chat else turn for turn in turns)
+                texts = [context, reply] if reads == "pair" else [context + reply]
+        encoded = tokenizer(*texts, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
+        ids = encoded["input_ids"] or [tokenizer.eos_token_id or 0]
+        types = encoded.get("token_type_ids") or [0] * len(ids)
+        # Dropping the earliest ordinary tokens keeps the reply, and the tokens that frame the input.
+        ordinary = [i for i, framing in enumerate(encoded["special_tokens_mask"]) if not framing]
+        cut = set(ordinary[: max(len(ids) - self.limit, 0)])
+        kept = [i for i in range(len(ids)) if i not in cut]
+        return [ids[i] for i in kept], [types[i] for i in kept], bool(cut)
+
+    def forward(self, rows: Rows) -> Tensor:
+        """`[N, classes]`, from rows whose `prompt_ids` hold the whole text."""
+        ids, mask = align_left(rows.prompt_ids, rows.prompt_mask)
+        inputs = {"attention_mask": mask.long()}
+        if rows.extras["prompt_types"].any():
+            inputs["token_type_ids"] = align_left(rows.extras["prompt_types"], rows.prompt_mask)[0]
+        # A decoder scores the last token that is not its pad id. If it has none, lend it one that no row
+        # ends with.
+        config = self.core.config.get_text_config()
+        own_pad = pad = getattr(config, "pad_token_id", None)
+        if pad is None:
+            pad = min(set(range(len(rows) + 1)) - set(rows.prompt_ids[:, -1].tolist()))
+        config.pad_token_id = pad
+        try:
+            with self.autocast():
+                return self.core(input_ids=ids.masked_fill(~mask, pad), **inputs).logits.float()
+        finally:
+            config.pad_token_id = own_pad
+
+    @torch.no_grad()
+    def logits(self, prompts: list[Prompt], replies: list[str], batch_size: int) -> Tensor:
+        """`[N, classes]` on the CPU, computed in batches of similar length."""
+        encoded = [self.encode(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
+        (ids, mask), (types, _) = (padded([row[part] for row in encoded], "left") for part in (0, 1))  # type: ignore[misc]
+        rows = Rows(prompt_ids=ids, prompt_mask=mask, extras={"prompt_types": types}).to(self.device)
+        order = rows.sizes.argsort(stable=True)
+        with torch.autocast(self.device.type, enabled=False):  # A score must not depend on the Trainer.
+            logits = torch.cat([self(piece) for piece in rows.select(order).split(batch_size)])
+        return logits[order.argsort()].cpu()

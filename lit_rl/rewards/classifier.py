@@ -1,0 +1,89 @@
+import os
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from lit_rl.errors import UsageError, require, require_at_least
+from lit_rl.models.load import load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.scorer import Reading, Reads, Scorer
+from lit_rl.rewards.base import Reward, text_of
+from lit_rl.runs.manifest import read_manifest
+
+
+def load_scorer(
+    model: Any, tokenizer: Any, reads: Reads | None, dtype: str | None, trust_remote_code: bool
+) -> Scorer:
+    """A trained classifier, reading text as it was trained to if it is a `RewardModel`'s export."""
+    precision = resolve_dtype(dtype)
+    loaded = load_model(model, classifier={}, dtype=precision, trust_remote_code=trust_remote_code)
+    require(
+        not loaded.untrained,
+        f"{model!r} has an untrained head ({', '.join(loaded.untrained[:2])}), so its scores would be noise. "
+        "Use a fine-tuned classifier, or train one with RewardModel.",
+    )
+    require(
+        not hasattr(loaded.model, "lm_head"),
+        f"A {type(loaded.model).__name__} is not a sequence classifier. Train one with RewardModel.",
+    )
+    manifest = read_manifest(loaded.source) if loaded.source else None
+    reading = Reading(**manifest["state"].get("reading", {})) if manifest else Reading()
+    reading = replace(reading, reads=reads or reading.reads)
+    return Scorer(loaded, load_tokenizer(tokenizer, model, trust_remote_code), reading, precision)
+
+
+class Classifier(Reward):
+    """The probability that a sequence classifier gives to `label`, or the score of a one-output model.
+
+    It reads text through its own tokenizer. Text that overflows its window loses the start of the prompt.
+
+    Args:
+        model: A hub name, a folder, a `RewardModel`'s export, or a transformers classifier.
+        label: The class to reward, by name in any case, or by index. Not needed for a one-output model.
+        reads: "joined" for the prompt and response as one text, "pair" for a text pair, or "completion".
+            By default "joined", or however a `RewardModel` was trained.
+        tokenizer: By default the model's.
+        batch_size: Texts per forward pass.
+        dtype: The type of the model's weights; by default fp32.
+        trust_remote_code: Whether to run code that comes with the model.
+        name: The name in the metrics.
+        weight: Its factor in the sum.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike | nn.Module,
+        label: str | int | None = None,
+        *,
+        reads: Reads | None = None,
+        tokenizer: Any = None,
+        batch_size: int = 32,
+        dtype: str | None = None,
+        trust_remote_code: bool = False,
+        name: str = "classifier",
+        weight: float = 1.0,
+    ) -> None:
+        super().__init__(name=name, weight=weight)
+        require_at_least(1, batch_size=batch_size)
+        self.scorer = load_scorer(model, tokenizer, reads, dtype, trust_remote_code)
+        self.batch_size = batch_size
+        single = self.scorer.core.config.num_labels == 1
+        self.label = None if single and label is None else class_index(self.scorer, label)
+
+    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        logits = self.scorer.logits(prompts, [text_of(text) for text in completions], self.batch_size)
+        return self._scores(logits)[:, self.label or 0].tolist()
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        if logits.shape[1] == 1:
+            return logits.sigmoid() if self.scorer.reading.sigmoid else logits
+        independent = self.scorer.core.config.problem_type == "multi_label_classification"
+        return logits.sigmoid() if independent else logits.softmax(1)
+
+
+def class_index(scorer: Scorer, label: str | int | None) -> int:
+    names = scorer.core.config.id2label
+    for matches in (lambda i: names[i].lower() == str(label).lower(), lambda i: str(i) == str(label)):
+        if found := [i for i in names if matches(i)]:
+            return found[0]
+    raise UsageError(f"The classifier's classes are {', '.join(names.values())}, but label is {label!r}. Name one.")

@@ -1,0 +1,3 @@
+"""What a run leaves behind, and how its ranks agree: checkpoints, exports and resuming."""
+
+__all__: list[str] = []

@@ -1,0 +1,130 @@
+"""What lit_rl adds to a Lightning checkpoint, and what it leaves out."""
+
+import inspect
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rl.errors import UsageError, require
+from lit_rl.models.load import blank_model, is_adapted, load_tokenizer
+from lit_rl.runs.export import token_config
+from lit_rl.runs.manifest import check_format, describe, plain
+
+KEY = "lit_rl"
+
+
+def reloadable_keys(module: Any) -> set[str]:
+    """The frozen weights that come from the model's named source, and so need not be saved."""
+    if module.network.source is None:
+        return set()
+    trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    prefixes = (f"{module.network_argument}.", "reference.")
+    # A reference's copy of an adapter is small, and a fresh adapter is random rather than in the source.
+    if is_adapted(module.network.model):
+        trained |= {name.replace(prefixes[0], prefixes[1], 1) for name in trained}
+    return {key for key in module.state_dict() if key.startswith(prefixes)} - trained
+
+
+def add_to_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
+    entry, network = describe(module), module.network
+    reloadable = reloadable_keys(module)
+    checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if k not in reloadable}
+    checkpoint["hyper_parameters"] = dict(module.hparams)
+    if network.source is None:
+        entry["model_files"] = _pack(network.core.config, token_config(network.core))
+        entry["adapter"] = plain(network.model.active_peft_config) if is_adapted(network.model) else None
+    if module.tokenizer_source is None:
+        entry["tokenizer_files"] = _pack(module.tokenizer)
+    checkpoint[KEY] = entry
+
+
+def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
+    """Check that the checkpoint belongs to this model, and refill what it left out."""
+    require(KEY in checkpoint, "This checkpoint was not written by lit_rl.")
+    entry, network = check_format(checkpoint[KEY], "This checkpoint"), module.network
+    require(
+        None in (entry["fingerprint"], network.fingerprint) or entry["fingerprint"] == network.fingerprint,
+        f"This checkpoint was trained from {entry['source']!r}, but the base model now given, "
+        f"{network.source!r}, has other weights (its fingerprint differs). Give the original model.",
+    )
+    module.restore_state(entry["state"])
+    live, saved = module.state_dict(), checkpoint["state_dict"]
+    if module.reference is None:
+        saved = {key: value for key, value in saved.items() if not key.startswith("reference.")}
+    trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    prefixes = ("reference.", f"{module.network_argument}.") if entry["source"] else ("reference.",)
+    missing = [k for k in live if k not in saved and (k in trained or not k.startswith(prefixes))]
+    misfits = missing + [k for k, value in saved.items() if k not in live or live[k].shape != value.shape]
+    require(
+        not misfits,
+        f"This checkpoint, of {entry['class']}, does not fit this {type(module).__name__}: they differ in "
+        f"{', '.join(misfits[:3])}. Use the class, `lora` and `freeze_encoder` that it was trained with, or "
+        "export it and give the export as the model.",
+    )
+    # A quantised layer lists its scales in its state, but does not take them back.
+    parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+    checkpoint["state_dict"] = {k: v for k, v in (live | saved).items() if k.rpartition(".weight.")[0] + ".weight" not in parameters}
+
+
+def read_checkpoint(path: str | os.PathLike) -> dict[str, Any]:
+    require(os.path.isfile(path), f"There is no checkpoint at {path}.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        raise UsageError(
+            f"{path} is truncated, damaged or not a checkpoint. Use an earlier checkpoint or an export."
+        ) from error
+    require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} was not written by lit_rl.")
+    check_format(checkpoint[KEY], path)
+    return checkpoint
+
+
+def _pack(*savables: Any) -> dict[str, Tensor]:
+    """The files that `save_pretrained` writes, for things that have no name to be loaded by."""
+    with tempfile.TemporaryDirectory() as folder:
+        for savable in savables:
+            if savable is not None:
+                savable.save_pretrained(folder)
+        files = [file for file in Path(folder).iterdir() if file.is_file()]
+        return {file.name: torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8) for file in files}
+
+
+def unpack(files: dict[str, Tensor], read: Callable[[str], Any]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            (Path(folder) / Path(name).name).write_bytes(content.numpy().tobytes())
+        return read(folder)
+
+
+def accepted_arguments(cls: type, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The stored arguments for `cls`, which is the class that was saved or one of its bases."""
+    if manifest["class"].rpartition(".")[2] == cls.__name__:
+        return dict(manifest["arguments"])
+    inits = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
+    names = {name for init in inits for name in inspect.signature(init).parameters}
+    return {name: value for name, value in manifest["settings"].items() if name in names}
+
+
+def rebuild(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    """A module of class `cls` with the checkpoint's weights."""
+    entry = checkpoint[KEY]
+    # A file must not be able to give itself permission to run code.
+    trusted = overrides.get("trust_remote_code", False)
+    arguments = accepted_arguments(cls, entry)
+    arguments.pop("trust_remote_code", None)
+    if "model_files" in entry and cls.network_argument not in overrides:
+        scores = cls.network_argument == "backbone"
+        arguments[cls.network_argument] = unpack(entry["model_files"], lambda f: blank_model(f, scores, trusted))
+        arguments |= {"lora": entry["adapter"]} if entry["adapter"] else {}
+    if "tokenizer_files" in entry:
+        arguments["tokenizer"] = unpack(entry["tokenizer_files"], lambda f: load_tokenizer(f, None, trusted))
+    module = cls(**arguments | overrides)
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"])
+    return module

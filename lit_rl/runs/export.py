@@ -1,0 +1,159 @@
+"""Folders that plain transformers or peft can load."""
+
+import copy
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
+
+from lit_rl.errors import require
+from lit_rl.models.load import BASE_FOLDER, is_adapted, load_model, resolve_dtype
+from lit_rl.runs.manifest import MANIFEST_FILE, describe
+
+HEADS_FILE = "heads.safetensors"
+_TOKENS = ("bos", "eos", "pad", "decoder_start", "forced_bos")
+
+
+def token_config(model: Any) -> Any:
+    """The model's special tokens without its stored decoding settings, which training never used."""
+    stored = getattr(model, "generation_config", None)
+    names = [f"{token}_token_id" for token in _TOKENS]
+    return stored and GenerationConfig(**{name: getattr(stored, name, None) for name in names})
+
+
+def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | torch.dtype | None) -> None:
+    """Write the export beside its destination first, so that a failure leaves an earlier one whole."""
+    folder = Path(folder).expanduser().resolve()
+    require(not folder.is_file(), f"{folder} is a file. Export to a folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    network = module.network
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as temporary:
+        staging = Path(temporary)
+        adapter = is_adapted(network.model) and not merge
+        if adapter:
+            _save_adapter(network, staging, folder)
+        else:
+            _save_model(_merged(module) if is_adapted(network.model) else network.model, staging, dtype)
+        module.tokenizer.save_pretrained(staging)
+        heads = {key: value.detach().cpu().clone().contiguous() for key, value in module.head_state().items()}
+        if heads:
+            save_file(heads, staging / HEADS_FILE)
+        manifest = describe(module) | {"adapter": adapter}
+        (staging / "README.md").write_text(_model_card(module, manifest), encoding="utf-8")
+        manifest["files"] = sorted(entry.name for entry in staging.iterdir())
+        (staging / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        _move_into(staging, folder)
+
+
+def _move_into(staging: Path, folder: Path) -> None:
+    """Replace the files of an earlier export, and no others."""
+    folder.mkdir(exist_ok=True)
+    earlier = set()
+    if (folder / MANIFEST_FILE).exists():
+        earlier = {MANIFEST_FILE, *json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))["files"]}
+    ours = {*os.listdir(staging), "config.json", "adapter_config.json"}
+    clashes = sorted(set(os.listdir(folder)) & ours - earlier)
+    require(not clashes, f"{folder} already holds {', '.join(clashes[:3])}. Export to a new folder.")
+    for entry in folder.iterdir():
+        if entry.name in earlier - {MANIFEST_FILE}:
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    (staging / MANIFEST_FILE).replace(folder / MANIFEST_FILE)  # First, so that a half-moved export is known.
+    for entry in list(staging.iterdir()):
+        entry.replace(folder / entry.name)
+
+
+def _sharing_copy(model: Any) -> Any:
+    """A copy whose structure and configs can be changed, without a second copy of the weights."""
+    return copy.deepcopy(model, {id(p): torch.nn.Parameter(p.data, False) for p in model.parameters()})
+
+
+def _save_model(model: Any, folder: Path, dtype: str | torch.dtype | None) -> None:
+    model = _sharing_copy(model).to(resolve_dtype(dtype))
+    if model.can_generate():
+        model.generation_config = token_config(model)
+    model.save_pretrained(folder)
+
+
+def _save_adapter(network: Any, staging: Path, destination: Path) -> None:
+    model, config = network.model, network.model.active_peft_config
+    base = config.base_model_name_or_path
+    if network.source is None:
+        bare = _sharing_copy(model)
+        _save_model(bare.unload(), staging / BASE_FOLDER, None)
+        config.base_model_name_or_path = str(destination / BASE_FOLDER)
+    elif base and Path(base).resolve() == destination / BASE_FOLDER:
+        shutil.copytree(base, staging / BASE_FOLDER)
+    else:
+        require(
+            not base or Path(base).resolve() != destination,
+            f"{destination} is this adapter's base model. Export to another folder.",
+        )
+    try:
+        embeddings = any("lora_" in name for name, _ in model.get_input_embeddings().named_parameters())
+        model.save_pretrained(staging, save_embedding_layers=embeddings)
+    finally:
+        config.base_model_name_or_path = base
+
+
+def _merged(module: Any) -> Any:
+    """The adapter folded into fp32 weights. A 4-bit base is dequantised, since that is what it was fit to."""
+    network = module.network
+    if network.source is None:
+        merged = copy.deepcopy(network.model).float()
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            _save_adapter(network, Path(folder), Path(folder))
+            classifier = None if network.core.can_generate() else {"num_labels": 1}
+            trusted = module.hparams.get("trust_remote_code", False)
+            merged = load_model(folder, classifier=classifier, trust_remote_code=trusted).model
+    for name, layer in network.model.named_modules():
+        if getattr(getattr(layer, "weight", None), "quant_state", None) and not hasattr(layer, "base_layer"):
+            from bitsandbytes.functional import dequantize_4bit
+
+            weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float().cpu()
+            target = merged.get_submodule(name)
+            target.weight.data = weight.T.contiguous() if isinstance(target, Conv1D) else weight
+    head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
+    if head is not None and any(hasattr(layer, "base_layer") for layer in (head, embeddings)):
+        # An adapter on one side of a tied pair must not leak into the other.
+        head = getattr(head, "base_layer", head)
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        merged.config.tie_word_embeddings = False
+    return merged.merge_and_unload()
+
+
+def _model_card(module: Any, manifest: dict[str, Any]) -> str:
+    core, source = module.network.core, manifest["source"]
+    task = "Seq2SeqLM" if core.config.is_encoder_decoder else "CausalLM"
+    task = task if core.can_generate() else "SequenceClassification"
+    library, auto = ("peft", "AutoPeftModel") if manifest["adapter"] else ("transformers", "AutoModel")
+    base = f"base_model: {json.dumps(source)}\n" if source and not os.path.isabs(source) else ""
+    details = json.dumps(manifest["settings"] | manifest["state"], indent=2).replace("`", "\\u0060")
+    return f"""---
+library_name: {library}
+{base}tags: [lit_rl, {manifest["algorithm"].lower()}]
+---
+
+# {core.config.model_type}, tuned with {manifest["algorithm"]}
+
+```python
+from {library} import {auto}For{task}
+
+model = {auto}For{task}.from_pretrained("path/to/this/folder")
+```
+
+`lit_rl.load("path/to/this/folder")` also restores any heads, and the way that prompts were framed.
+
+## Settings
+
+```json
+{details}
+```
+"""

@@ -1,0 +1,78 @@
+"""Beam search, which is left to transformers."""
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from lit_rl.errors import require
+from lit_rl.models.policy import Policy
+from lit_rl.sampling.constraints import Stops, forbid_repeats
+from lit_rl.sampling.settings import Sampling
+from lit_rl.types import Completions, Rows, Sequences, padded
+
+
+@torch.no_grad()
+def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops) -> Completions:
+    """The best `prompts.group_size` beams of each prompt, best first."""
+    count = prompts.group_size
+    require(
+        count <= sampling.num_beams,
+        f"{sampling.num_beams} beams cannot give {count} responses to a prompt. Raise num_beams.",
+    )
+    firsts = zip(prompts.prompt_ids[::count], prompts.prompt_mask[::count], strict=True)
+    stored = policy.core.generation_config
+    policy.core.generation_config = GenerationConfig()  # Or it would fill in every setting left unsaid.
+    try:
+        beams = [beam for ids, real in firsts for beam in _search(policy, ids[real], sampling, stops, count)]
+    finally:
+        policy.core.generation_config = stored
+
+    ids, mask = padded([ids for ids, _ in beams])
+    rows = Sequences(
+        prompt_ids=prompts.prompt_ids, prompt_mask=prompts.prompt_mask, completion_ids=ids, mask=mask
+    ).to(policy.device)
+    hidden = policy(rows)
+    return Completions(
+        **vars(rows) | {"group_size": count},
+        old_log_probs=policy.score(rows, hidden).log_probs,
+        finished=torch.tensor([finished for _, finished in beams], device=policy.device),
+        hidden=rows.spread(hidden),
+    )
+
+
+def _search(
+    policy: Policy, prompt: Tensor, sampling: Sampling, stops: Stops, count: int
+) -> list[tuple[list[int], bool]]:
+    inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
+    if policy.has_encoder:
+        inputs["decoder_input_ids"] = prompt.new_tensor([policy.decoder_prefix])
+    start = len(policy.decoder_prefix) or len(prompt)
+    limit = int(sampling.limits(torch.tensor(len(prompt))))
+
+    def restrict(ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[1] - start < sampling.min_new_tokens:
+            scores = scores.index_fill(1, ids.new_tensor(stops.ids), -torch.inf)
+        size = sampling.no_repeat_ngram_size
+        return forbid_repeats(scores, ids[:, start:], size) if size else scores
+
+    def stopped(ids: Tensor, *_: object, **__: object) -> Tensor:
+        found = torch.isin(ids[:, -1], ids.new_tensor(stops.ids))
+        return found | stops.reached_string(ids[:, start:], sampling.min_new_tokens)
+
+    config = GenerationConfig(
+        num_beams=sampling.num_beams,
+        num_return_sequences=count,
+        max_new_tokens=limit,
+        eos_token_id=stops.ids or None,
+        pad_token_id=(stops.ids or [0])[0],
+        decoder_start_token_id=(policy.decoder_prefix or [None])[0],
+    )
+    with policy.autocast():
+        beams = policy.core.generate(
+            **inputs, generation_config=config, logits_processor=[restrict], stopping_criteria=[stopped]
+        )
+    results = []
+    for beam in beams:
+        end = next((n for n in range(start + 1, len(beam) + 1) if stopped(beam[None, :n])), None)
+        results.append((beam[start:end].tolist(), end is not None))
+    return results

@@ -1,0 +1,76 @@
+"""What may be sampled, and when a response is over."""
+
+import torch
+from torch import Tensor
+
+from lit_rl.errors import require
+from lit_rl.models.text import Codec
+from lit_rl.sampling.settings import Sampling
+
+
+class Stops:
+    """The token ids and the strings that end a response."""
+
+    def __init__(self, sampling: Sampling, codec: Codec) -> None:
+        self.codec = codec
+        added = codec.tokenizer.get_added_vocab() if sampling.stops else {}
+        stops = [added.get(stop, stop) for stop in sampling.stops]
+        self.ids = codec.stop_ids + [stop for stop in stops if isinstance(stop, int)]
+        self.strings = [stop for stop in stops if isinstance(stop, str)]
+        for token in self.ids:
+            require(0 <= token < codec.vocabulary, f"The stop id {token} is not in the model's vocabulary.")
+
+    def reached_string(self, ids: Tensor, min_tokens: int) -> Tensor:
+        """`[n]`: whether the text holds a stop string. Only a string needs the tokens on the host."""
+        if not self.strings or ids.shape[1] <= min_tokens:
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+        ids = ids[:, min_tokens:]
+        reach = max(len(string.encode()) for string in self.strings) + 1
+        tails = [self.codec.decode(row) for row in ids[:, -reach:].tolist()]
+        return torch.tensor([any(s in tail for s in self.strings) for tail in tails], device=ids.device)
+
+    def text(self, ids: list[int], finished: bool, continues_text: bool, min_tokens: int = 0) -> str:
+        """A response without whatever stopped it."""
+        stopped_by_id = finished and ids[-1] in self.ids
+        text = self.codec.decode(ids[:-1] if stopped_by_id else ids, continues_text)
+        if finished and self.strings and not stopped_by_id:
+            # A stop string within the minimum length did not end the response.
+            kept = len(self.codec.decode(ids[:min_tokens], continues_text))
+            found = [text.find(string, kept) for string in self.strings]
+            return text[: min((place for place in found if place >= 0), default=len(text))]
+        return text
+
+
+def forbid_repeats(scores: Tensor, ids: Tensor, size: int) -> Tensor:
+    """Rule out each token that would complete an n-gram already in the response `ids` `[n, t]`."""
+    if ids.shape[1] < size:
+        return scores
+    grams = ids.unfold(1, size, 1)
+    repeats = (grams[..., :-1] == ids[:, None, ids.shape[1] - size + 1 :]).all(2)
+    return scores.scatter_add(1, grams[..., -1], torch.where(repeats, -torch.inf, 0.0))
+
+
+def draw(scores: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
+    """One token per row of tempered log-probs `[n, V]`, decided by one uniform number `[n]`.
+
+    Inverting the cumulative sum is many times faster than `torch.multinomial`, and lets every sequence
+    bring its own random numbers.
+    """
+    if sampling.temperature == 0:
+        return scores.argmax(1)
+    candidates = None
+    if sampling.top_k or sampling.top_p < 1:
+        scores, candidates = scores.topk(min(sampling.top_k or scores.shape[1], scores.shape[1]))
+    probs, allowed = scores.softmax(1), None
+    if sampling.top_p < 1:
+        allowed = probs.cumsum(1) - probs < sampling.top_p
+        probs = probs * allowed
+    if sampling.exploration:
+        allowed = scores.isfinite() if allowed is None else allowed & scores.isfinite()
+        even = allowed / allowed.sum(1, keepdim=True)
+        probs = torch.lerp(probs / probs.sum(1, keepdim=True), even, sampling.exploration)
+    cumulative = probs.cumsum_(1)
+    # Staying below the total keeps rounding from ever reaching a token of probability 0.
+    point = uniform.clamp(max=1 - 2**-22)[:, None] * cumulative[:, -1:]
+    chosen = torch.searchsorted(cumulative, point, right=True).clamp(max=cumulative.shape[1] - 1)
+    return (chosen if candidates is None else candidates.gather(1, chosen))[:, 0]
