@@ -64,6 +64,13 @@ def locate(path: str | os.PathLike) -> Path:
     )
 
 
+def stored_class(found: Path) -> tuple[Any, dict[str, Any]]:
+    """The class that `load` would make of a checkpoint file or an export folder, and its manifest."""
+    manifest = read_checkpoint(found)[KEY] if found.is_file() else read_manifest(str(found))
+    assert manifest is not None
+    return _class_of(manifest), manifest
+
+
 def _class_of(manifest: dict[str, Any]) -> Any:
     name = manifest["algorithm"]
     require(name in algorithms.__all__, f"This was written by {name}, which this lit_rl lacks. Upgrade it.")

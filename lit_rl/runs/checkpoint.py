@@ -75,7 +75,7 @@ def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
 def read_checkpoint(path: str | os.PathLike) -> dict[str, Any]:
     require(os.path.isfile(path), f"There is no checkpoint at {path}.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
         raise UsageError(
             f"{path} is truncated, damaged or not a checkpoint. Use an earlier checkpoint or an export."

@@ -1,0 +1,139 @@
+import math
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_rl.callbacks.recorder import is_partial
+from lit_rl.errors import require, require_at_least, require_choice, require_positive
+from lit_rl.runs.folder import BEST, LAST, replacing
+from lit_rl.runs.ranks import gather, on_first_rank
+
+
+class SafeCheckpoint(ModelCheckpoint):
+    """Keeps `checkpoints/last.ckpt` in the run folder, written atomically, and stops safely on a signal.
+
+    After SIGTERM, SIGUSR1 or Ctrl-C to any rank, the step finishes, is saved, and every rank exits with 128
+    plus the signal's number. A second Ctrl-C stops at once. The end of training is always saved.
+
+    Args:
+        every_n_steps: Save after this many steps.
+        every_minutes: Save when this long has passed since the last save.
+        monitor: Also keep `checkpoints/best.ckpt`, by this validation metric.
+        mode: Whether the best is its "min" or its "max". By default "min" for a loss, and otherwise "max".
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        every_minutes: float | None = 10,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+    ) -> None:
+        # The base saves nothing. It is here so that the Trainer's ckpt_path="last" and "best" find our files.
+        super().__init__(save_top_k=0)
+        require_at_least(1, every_n_steps=every_n_steps)
+        require_positive(every_minutes=every_minutes)
+        require_choice("mode", mode, ("min", "max", None))
+        self.every_n_steps, self.every_minutes, self.metric = every_n_steps, every_minutes, monitor
+        self.sign = -1 if mode == "min" or (mode is None and str(monitor).endswith(("loss", "perplexity"))) else 1
+        self.best = -math.inf
+        self._saved_step, self._saved_time, self._signal = 0, 0.0, 0
+
+    @property
+    def state_key(self) -> str:
+        return "SafeCheckpoint"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": [self.metric, self.sign], "best": self.best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["monitor"] == [self.metric, self.sign]:
+            self.best = state_dict["best"]
+
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        return {str(path) for path in [Path(trainer.default_root_dir, LAST)] if path.exists()}
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self.best_model_path = str(Path(trainer.default_root_dir, BEST)) if self.metric else ""
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._listen(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._listen(trainer)
+        self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        """Between two steps, when the earlier one's validation and logging are over."""
+        overdue = self.every_minutes is not None and time.monotonic() - self._saved_time > self.every_minutes * 60
+        received, late = map(max, zip(*gather(trainer, lambda: (self._signal, overdue)), strict=True))
+        if received or late or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0):
+            self._save_last(trainer)
+        if received:
+            self._signal = 0
+            rank_zero_info(
+                f"\nStopped by {signal.Signals(received).name} after step {trainer.global_step}. "
+                "To go on, repeat the command with `--ckpt_path last`."
+            )
+            raise SystemExit(128 + received)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pass
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.metric is None or trainer.state.fn != "fit" or is_partial(trainer):
+            return
+        metrics = dict(trainer.callback_metrics) | pl_module.latest_metrics
+        known = ", ".join(pl_module.latest_metrics)
+        require(self.metric in metrics, f"monitor is {self.metric!r}, but validation logs only {known}.")
+        value = on_first_rank(trainer, lambda: self.sign * float(metrics[str(self.metric)]))
+        if value > self.best and not trainer.sanity_checking:
+            self.best = value
+            save(trainer, BEST)
+            self._save_last(trainer)  # Or a resume could replace the best with something worse.
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._save_last(trainer)
+
+    def _save_last(self, trainer: Trainer) -> None:
+        if trainer.global_step != self._saved_step:
+            self.last_model_path = save(trainer, LAST)
+        self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+
+    def _listen(self, trainer: Trainer) -> None:
+        """Take over from Lightning's handlers, which hang if only one rank is signalled. It restores them."""
+        if threading.current_thread() is threading.main_thread():
+            requeue = getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None)
+            for number in {signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), requeue} - {None}:
+                signal.signal(number, self._note)  # type: ignore[arg-type]
+
+    def _note(self, number: int, frame: Any) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+
+
+def save(trainer: Trainer, name: str) -> str:
+    """Trainer.save_checkpoint would pass through the temporary folder, and hide a PermissionError."""
+    path = Path(trainer.default_root_dir, name)
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint()
+
+    def write() -> None:
+        with replacing(path) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # PyTorch buries a full disk under an error of its own.
+                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+    on_first_rank(trainer, write)
+    return str(path)

@@ -1,0 +1,51 @@
+"""The base of callbacks that keep a file of what each step did."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from lit_rl.runs.folder import CONFIG
+from lit_rl.runs.ranks import on_first_rank
+
+
+class Recorder(Callback):
+    """Calls `record` on rank 0 after each step and each evaluation, with the number of finished steps.
+
+    A run that is killed has written past its last checkpoint, so a resume first calls `rewind`.
+    """
+
+    _resumed_at: int | None = None
+
+    def record(self, trainer: Trainer, module: Any, split: str) -> None:
+        raise NotImplementedError
+
+    def rewind(self, trainer: Trainer, step: int) -> None:
+        """Forget what came after `step`. A fresh run rewinds to −1."""
+
+    def folder(self, trainer: Trainer) -> Path:
+        """The run folder. A later `validate` or `test` keeps out of the files that `fit` wrote there."""
+        root, command = Path(trainer.default_root_dir), trainer.state.fn
+        return root / command.value if command and command != "fit" and (root / CONFIG).exists() else root
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._resumed_at = checkpoint["global_step"] if trainer.state.fn == "fit" else None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        step = (trainer.global_step or -1) if self._resumed_at is None else self._resumed_at
+        self._resumed_at = None
+        on_first_rank(trainer, lambda: self.rewind(trainer, step))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        on_first_rank(trainer, lambda: self.record(trainer, pl_module, "train"))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        on_first_rank(trainer, lambda: self.record(trainer, pl_module, "val"))
+
+    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+        on_first_rank(trainer, lambda: self.record(trainer, pl_module, "test"))
+
+
+def is_partial(trainer: Trainer) -> bool:
+    """Whether this is a sanity check that leaves out some of the validation batches."""
+    return trainer.sanity_checking and trainer.num_sanity_val_batches != trainer.num_val_batches

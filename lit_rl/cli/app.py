@@ -1,0 +1,144 @@
+"""The LightningCLI behind `fit`, `validate` and `test`. `predict` and `preview` extend it."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningDataModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_info
+
+import lit_rl.datamodules  # Importing a class lets it go by its short name.
+import lit_rl.rewards  # noqa: F401
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar
+from lit_rl.cli.arguments import ALIASES, STORED, complete
+from lit_rl.cli.quiet import quieten
+from lit_rl.cli.run_folder import RunFolder
+from lit_rl.errors import require
+from lit_rl.loading import load, locate, stored_class
+from lit_rl.runs.checkpoint import read_checkpoint
+from lit_rl.runs.folder import LAST
+
+TRAINER_DEFAULTS = {"logger": False, "enable_model_summary": False, "log_every_n_steps": 1}
+CALLBACKS = {"checkpoint": SafeCheckpoint, "health": HealthMonitor, "samples": SampleLogger}
+
+
+class Parser(LightningArgumentParser):
+    def print_usage(self, *args: Any, **kwargs: Any) -> None:
+        """An error is easier to find without sixty lines of usage above it."""
+
+
+class App(LightningCLI):
+    """One command. Constructing it runs it."""
+
+    def __init__(self, command: str, args: list[str]) -> None:
+        quieten()
+        self.command, self.args = command, complete(command, args)
+        self.checkpoint: Path | None = None
+        super().__init__(
+            Algorithm,
+            LightningDataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            parser_class=Parser,
+            parser_kwargs={"prog": f"lit-rl {command}"},
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,  # It would let a checkpoint override the command line.
+            run=False,
+        )
+        self.run()
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A run folder, a checkpoint or an export; or `last` or `best` of this run folder. "
+            "`fit --ckpt_path last` resumes, or starts afresh if there is nothing to resume.",
+        )
+        for name, callback in CALLBACKS.items():
+            parser.add_class_arguments(callback, name)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self.args)
+
+    def before_instantiate_classes(self) -> None:
+        """Settle the run folder and the checkpoint before any model is loaded."""
+        given, trainer = self.config["ckpt_path"], self.config["trainer"]
+        if trainer["default_root_dir"] is None:
+            trainer["default_root_dir"] = f"runs/{self.config['model.class_path'].rpartition('.')[2].lower()}"
+        root = Path(trainer["default_root_dir"]).expanduser()
+        trainer["default_root_dir"] = str(root)
+        if given == "last" and self.command in ("fit", "preview") and not (root / LAST).exists():
+            given = None
+        if given is not None:
+            self.checkpoint = locate(root / ALIASES[given] if given in ALIASES else given)
+        if self.command != "fit":
+            return
+        ours = self.checkpoint is not None and self.checkpoint.resolve().is_relative_to(root.resolve())
+        require(
+            ours or not any(root.glob("checkpoints/*.ckpt")),
+            f"{root} already holds a checkpoint. Add `--ckpt_path last` to resume it, or choose another "
+            "--trainer.default_root_dir.",
+        )
+        if self.checkpoint is not None:
+            require(
+                self.checkpoint.is_file(),
+                f"{self.checkpoint} is an export, which has no optimiser to resume. Train from it with "
+                "--model.policy.",
+            )
+            read_checkpoint(self.checkpoint)  # A damaged file is named before the model loads.
+
+    def instantiate_classes(self) -> None:
+        self.parser.add_instantiator(self._build_module, Algorithm)
+        super().instantiate_classes()
+
+    def _build_module(self, cls: Any, /, **arguments: Any) -> Algorithm:
+        stored = arguments.get(cls.network_argument) == STORED
+        if self.checkpoint is None or (self.command == "fit" and not stored):
+            return cls(**arguments)
+        found = stored_class(self.checkpoint)[0]
+        require(
+            issubclass(cls, found) or issubclass(found, cls),
+            f"{self.checkpoint} is from {found.__name__}, but --model is {cls.__name__}. To start {cls.__name__} "
+            f"from it, export it and give the export as --model.{cls.network_argument}.",
+        )
+        # An export is itself the model, and a checkpoint holds whatever was given as an object.
+        spent = [cls.network_argument] * stored + [name for name in ("tokenizer", "lora") if not arguments.get(name)]
+        if self.checkpoint.is_dir():
+            spent = [cls.network_argument, "tokenizer", "lora", "quantize"]
+        return load(self.checkpoint, **{name: value for name, value in arguments.items() if name not in spent})
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = dict(vars(self.config_init["trainer"])) | kwargs
+        given = settings["callbacks"] or []
+        callbacks: list[Callback] = list(given) if isinstance(given, list) else [given]
+        defaults = [MetricsLogger(), self.config_init["samples"], self.config_init["health"]]
+        if settings["enable_checkpointing"] is not False:
+            defaults.append(self.config_init["checkpoint"])
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            defaults.append(StepProgressBar())
+        callbacks += [new for new in defaults if not any(isinstance(c, type(new)) for c in callbacks)]
+        return self.trainer_class(**settings | {"callbacks": callbacks})
+
+    def run(self) -> None:
+        if self.command != "fit":
+            getattr(self.trainer, self.command)(self.model, datamodule=self.datamodule)
+            return
+        saved = self.config.clone()
+        saved["ckpt_path"] = None
+        folder = RunFolder(self.parser.dump(saved, skip_none=False))
+        if not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self.trainer.callbacks.insert(0, folder)  # type: ignore[attr-defined]
+        rank_zero_info(f"Run folder: {self.trainer.default_root_dir}")
+        try:
+            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, weights_only=True)
+        finally:
+            folder.release()
+
+
+def run(command: str, args: list[str]) -> None:
+    App(command, args)

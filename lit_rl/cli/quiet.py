@@ -1,0 +1,38 @@
+"""Keeps the terminal for what concerns the run."""
+
+import logging
+import sys
+import warnings
+from typing import Any
+
+import transformers
+from tqdm.auto import tqdm
+
+from lit_rl.terminal import visible
+
+# Warnings from libraries about things that lit_rl does on purpose, or that a user cannot change.
+NOISE = (
+    r".*LeafSpec",
+    r".*but have no logger configured",
+    r".*The number of training batches",
+    r".*You're resuming from a checkpoint that ended before",
+    r".*Found \d+ module\(s\) in eval mode",
+    r".*have been deprecated .* jsonargparse|.*jsonargparse.*deprecat",
+    r".*fan_in_fan_out is set to",
+)
+
+
+def quieten() -> None:
+    transformers.logging.disable_progress_bar()
+    for pattern in NOISE:
+        warnings.filterwarnings("ignore", pattern)
+    warnings.showwarning = _show
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(part in record.getMessage() for part in ("Tip:", "TPU available"))
+
+
+def _show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    tqdm.write(f"warning: {visible(str(message))}", file=sys.stderr)

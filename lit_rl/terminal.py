@@ -1,0 +1,40 @@
+"""Shows users' text in a terminal as text: no markup is read, and no escape sequence gets through."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+__all__: list[str] = []
+_DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, or chat messages as one line each."""
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in value)
+    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def visible(value: Any) -> str:
+    """`as_text`, with control characters other than line breaks spelt out."""
+    return "".join(
+        ascii(c)[1:-1] if c != "\n" and (unicodedata.category(c) in ("Cc", "Cs") or c in _DIRECTION_OVERRIDES) else c
+        for c in as_text(value)
+    )
+
+
+def show(value: Any) -> None:
+    Console(highlight=False).print(value if isinstance(value, Text) else Text(visible(value)), soft_wrap=True)
+
+
+def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(title=Text(visible(title)), title_justify="left", show_lines=True)
+    for name in header:
+        table.add_column(Text(visible(name)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(visible(cell)) for cell in row))
+    Console(highlight=False).print(table)
