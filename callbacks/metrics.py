@@ -21,7 +21,9 @@ class MetricsLogger(Recorder):
             return
         # What a subclass logs with `self.log` is in the Trainer's metrics.
         others = ("val/", "test/", "train/", "time/", "step")
-        own = {k: v for k, v in trainer.callback_metrics.items() if k.startswith(f"{split}/") or not k.startswith(others)}
+        own = {
+            k: v for k, v in trainer.callback_metrics.items() if k.startswith(f"{split}/") or not k.startswith(others)
+        }
         row = {"step": trainer.global_step} | {k: float(v) for k, v in (own | module.latest_metrics).items()}
         path = self.folder(trainer) / METRICS
         header = next(csv.reader(line.decode() for line in whole_lines(path)), [])

@@ -98,7 +98,7 @@ def _table(lines: Iterator[str], path: Path, delimiter: str | None) -> Located:
                     f"({', '.join(named)}). Remove any title above the header, put quotes around text that "
                     f"holds {delimiter!r}, or set `delimiter`.",
                 )
-                yield f"{path}, line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield (f"{path}, line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name})
             line = blank + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(

@@ -64,7 +64,7 @@ def _identity(value: Any, seen: set[int]) -> Any:
         return None
     seen = seen | {id(value)}
     if isinstance(value, Scorer) and value.fingerprint:
-        return value.fingerprint, repr(value.reading), str(value.frozen_dtype), tokenizer_digest(value.tokenizer)
+        return (value.fingerprint, repr(value.reading), str(value.frozen_dtype), tokenizer_digest(value.tokenizer))
     if isinstance(value, partial):
         return _identity((value.func, value.args, value.keywords), seen)
     if isinstance(value, Reward):

@@ -60,7 +60,9 @@ def _dataset(name: str, path: Path, split: str) -> Any:
             f"such as stanfordnlp/imdb:train. ({cause})"
         ) from error
     if isinstance(saved, Mapping):
-        require(split in saved, f"{name} has the splits {', '.join(saved)}. Name one, as in {name}/{next(iter(saved))}.")
+        require(
+            split in saved, f"{name} has the splits {', '.join(saved)}. Name one, as in {name}/{next(iter(saved))}."
+        )
         return saved[split]
     return saved
 

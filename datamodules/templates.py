@@ -14,5 +14,8 @@ def check_template(name: str, template: str, fields: Sequence[str]) -> None:
     except ValueError as error:
         raise UsageError(f"{name} cannot be read: {error}. Write a literal brace twice.") from error
     for field in used:
-        require(field in fields, f"{name} has the unknown field {{{field}}}. Use {allowed}, and write a literal brace twice.")
+        require(
+            field in fields,
+            f"{name} has the unknown field {{{field}}}. Use {allowed}, and write a literal brace twice.",
+        )
     require(fields[0] in used, f"{name} must contain {{{fields[0]}}}.")

@@ -109,7 +109,9 @@ class TextDataModule(LightningDataModule):
             with naming(origin):
                 row = tidy(row, self.columns, known)
                 if isinstance(row, Mapping) or self.task_columns:
-                    missing = [name for name in self.task_columns if not isinstance(row, Mapping) or row.get(name) is None]
+                    missing = [
+                        name for name in self.task_columns if not isinstance(row, Mapping) or row.get(name) is None
+                    ]
                     require(
                         row is None or not missing,
                         f"There is no `{''.join(missing[:1])}`. {type(self).__name__} needs the columns "
@@ -146,7 +148,10 @@ class TextDataModule(LightningDataModule):
 
         summary = next(iter(self.splits[wanted[0]].values())).summary
         if stage == "fit" and summary.kinds and "pairs" not in summary.kinds:
-            require(summary.score_std > 0, f"Every score is {summary.score_mean:g}, so there is nothing to learn. Check the `reward` column.")
+            require(
+                summary.score_std > 0,
+                f"Every score is {summary.score_mean:g}, so there is nothing to learn. Check the `reward` column.",
+            )
         if module.view == "texts":
             kinds = {k: v for parts in self.splits.values() for s in parts.values() for k, v in s.summary.kinds.items()}
             require(
@@ -162,7 +167,9 @@ class TextDataModule(LightningDataModule):
         if source is None:
             return {}
         targets = list((self.labels or {}).values())
-        tokenising = Tokenising(module, training, self.max_prompt_length, self.max_length, self.truncation_side, targets)
+        tokenising = Tokenising(
+            module, training, self.max_prompt_length, self.max_length, self.truncation_side, targets
+        )
         self._bare_prompts = tokenising.samples
         scores = module.view in ("scored", "texts") and (training or not tokenising.samples)
         if scores and self.scorer:
@@ -172,7 +179,9 @@ class TextDataModule(LightningDataModule):
         for name, part in source.items() if isinstance(source, Mapping) and not training else [("", source)]:
             examples = self._chosen(split, part, holds_out)
             may_cache = isinstance(part, str | os.PathLike) or hasattr(part, "features")
-            prepared[name] = result = prepare(examples, tokenising, self.scorer if scores else WeightedSum(None), may_cache)
+            prepared[name] = result = prepare(
+                examples, tokenising, self.scorer if scores else WeightedSum(None), may_cache
+            )
             self._announce(f"{split} {name}".strip(), result)
             if tokenising.samples:
                 module.reward.check_columns(result.summary.columns)
@@ -254,7 +263,10 @@ class TextDataModule(LightningDataModule):
         saved, self._saved, now = self._saved, {}, self.state_dict()
         epoch, row = saved.get("position", (0, 0))
         if saved.get("data") != now["data"]:
-            warnings.warn(f"The training data or its order has changed since the checkpoint. Going on from row {row}.", stacklevel=1)
+            warnings.warn(
+                f"The training data or its order has changed since the checkpoint. Going on from row {row}.",
+                stacklevel=1,
+            )
         if saved and saved["global_batch"] != now["global_batch"]:
             warnings.warn(
                 f"The global batch has changed from {saved['global_batch']} to {now['global_batch']} rows. Going on "

@@ -90,7 +90,9 @@ class Tokenising:
         replies = [reply]
         if view == "pairs":
             replies.append(codec.dialogue_ids(with_reply(example.context, example.rejected or ""))[-1])
-            context = [codec.prompt_ids(example.context)] if codec.has_encoder else [[t for part in context for t in part]]
+            context = (
+                [codec.prompt_ids(example.context)] if codec.has_encoder else [[t for part in context for t in part]]
+            )
         length = len(context[0])
         context[0] = self._limited(context[0], self.max_prompt_length)
         limit = min(filter(None, (self.max_length, self.module.policy.context)), default=None)
@@ -113,7 +115,14 @@ class Tokenising:
         if len(ids) == 2 and ids[0] == ids[1]:
             raise Skip("the replies differ only past the cut" if any(cut) else "identical replies")
         scores = [1.0, 0.0] if len(ids) == 2 else [number(example.score)]
-        return {"texts": ids, "types": types, "prompt": example.prompt, "replies": replies, "scores": scores, "cut": any(cut)}
+        return {
+            "texts": ids,
+            "types": types,
+            "prompt": example.prompt,
+            "replies": replies,
+            "scores": scores,
+            "cut": any(cut),
+        }
 
 
 def _check_replies(example: Example, view: str) -> None:
@@ -122,8 +131,7 @@ def _check_replies(example: Example, view: str) -> None:
         problem = "There is a prompt but no output" if count == 1 else f"The {count} turns end without an output"
         odd = ", an odd number of turns" if count > 1 and not example.is_chat else ""
         require(
-            False,
-            f"{problem}{odd}. This algorithm learns from outputs: add a `completion` or a last assistant turn.",
+            False, f"{problem}{odd}. This algorithm learns from outputs: add a `completion` or a last assistant turn."
         )
     require(
         view != "pairs" or example.rejected is not None,
@@ -133,7 +141,7 @@ def _check_replies(example: Example, view: str) -> None:
     if example.is_chat:
         outputs = [m["content"] for m in example.turns if m["role"] == "assistant" and not m.get("tool_calls")]
     paired = example.rejected is not None and view in ("pairs", "texts")
-    if not all(text.strip() for text in ([example.reply, example.rejected] if paired else outputs)):
+    if not all(str(text).strip() for text in ([example.reply, example.rejected] if paired else outputs)):
         raise Skip("an empty output")
     if paired and example.reply == example.rejected:
         raise Skip("identical replies")

@@ -84,7 +84,8 @@ class Algorithm(Step):
         check_trainer(self.trainer, self.network, stage)
         self.seed = on_first_rank(self.trainer, torch.initial_seed)
         self.train()
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # Dropout is off on purpose.
+        # Dropout is off on purpose, and validation is optional.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode|Total length of `list` across ranks")
 
     def configure_optimizers(self) -> Any:
         body = [p for p in self.network.parameters() if p.requires_grad]
@@ -153,7 +154,7 @@ class Algorithm(Step):
 
     def _report_evaluation(self, stage: str, loaders: Any) -> None:
         evaluations, self._evaluations, self.samples = self._evaluations, {}, []
-        metrics = {}
+        metrics: dict[str, float] = {}
         for number, parts in evaluations.items():
             count = sum(part.count for part in parts)
             means = {name: value / count for name, value in total([part.sums for part in parts]).items()}
@@ -199,9 +200,7 @@ class Algorithm(Step):
             if len(resumed["random"]) == self.trainer.world_size:
                 resume.set_random_state(resumed["random"][self.global_rank], self.device)
 
-    def export(
-        self, folder: str | os.PathLike, merge: bool = False, dtype: str | torch.dtype | None = None
-    ) -> None:
+    def export(self, folder: str | os.PathLike, merge: bool = False, dtype: str | torch.dtype | None = None) -> None:
         """Write a folder that plain transformers or peft loads, with the tokenizer, heads and a model card.
 
         Args:

@@ -21,7 +21,7 @@ from lit_rl.sampling import Sampling
 from lit_rl.sampling.beam import beam_search
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.sampler import Guide, sample
-from lit_rl.types import Batch, Completions, MicroBatch, Prompt, Prompts, Sample, Sequences, padded
+from lit_rl.types import Batch, Completions, Example, MicroBatch, Prompt, Prompts, Sample, Sequences, padded
 
 # A sequence being sampled holds only its cache, so several fit in the memory of one being trained on.
 SAMPLED_PER_TRAINED = 4
@@ -71,9 +71,7 @@ class GenerativeAlgorithm(Algorithm):
         self.eval_samples = eval_samples
         self.reward = WeightedSum(reward)
         precision = resolve_dtype(dtype)
-        loaded = load_model(
-            policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code
-        )
+        loaded = load_model(policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code)
         self.policy = Policy(loaded, precision, freeze_encoder, activation_checkpointing)
         self.tokenizer = load_tokenizer(tokenizer, policy, trust_remote_code)
         self.tokenizer_source = self.hparams["policy" if tokenizer is None else "tokenizer"]
@@ -161,7 +159,9 @@ class GenerativeAlgorithm(Algorithm):
         with self.timed("reward"):
             reward = self.reward if rewarded else WeightedSum(None)
             reward.to(self.policy.device)
-            totals, parts = reward(rows.prompts, texts, rows.columns, rows.origins, completion_ids=ids, finished=finished)
+            totals, parts = reward(
+                rows.prompts, texts, rows.columns, rows.origins, completion_ids=ids, finished=finished
+            )
         return completions, [
             {
                 "prompt": rows.prompts[i],
@@ -209,10 +209,10 @@ class GenerativeAlgorithm(Algorithm):
         require(not isinstance(prompts, str), "Give a list of prompts, even for one: [prompt].")
         ids, mask = padded([self.codec.prompt_ids(prompt) for prompt in prompts], "left")
         origins = [f"prompt {number + 1}" for number in range(len(ids))]
-        lengths = mask.sum(1)
-        for origin, length in zip(origins, lengths.tolist(), strict=True) if new_tokens else ():
-            self.check_room(length, new_tokens, origin)
-        texts = [p if isinstance(p, str) or isinstance(p[0], dict) else "".join(p) for p in prompts]  # type: ignore[arg-type]
+        if new_tokens is not None:
+            for origin, length in zip(origins, mask.sum(1).tolist(), strict=True):
+                self.check_room(length, new_tokens, origin)
+        texts = [p if isinstance(p, str) else Example(p).prompt for p in prompts]
         return Prompts(
             prompt_ids=ids,
             prompt_mask=mask,

@@ -88,7 +88,7 @@ class ILQL(GenerativeAlgorithm):
         width = self.policy.width
         self.value_head = ValueHead(width, 2 * width)
         self.q_heads: Any = nn.ModuleList(QHead(q_head, width, self._embeddings.shape) for _ in range(2))
-        self.target_heads = copy.deepcopy(self.q_heads).requires_grad_(False)
+        self.target_heads: Any = copy.deepcopy(self.q_heads).requires_grad_(False)
         self.register_buffer("logit_mask", None)
         self._use_mask(logit_mask)
         self.to(self.policy.device)

@@ -71,7 +71,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             "Training needs random samples, so `sampling` cannot have temperature 0 or beams. "
             "Put those in eval_sampling.",
         )
-        self.group_size, self.update_epochs, self.updates_per_epoch = group_size, update_epochs, updates_per_epoch
+        self.group_size, self.update_epochs, self.updates_per_epoch = (group_size, update_epochs, updates_per_epoch)
         self.clip, self.max_update_kl = clip, max_update_kl
         self.kl_coef, self.kl_target, self.kl_horizon = kl_coef, kl_target, kl_horizon
         self.kl_estimator = kl_estimator

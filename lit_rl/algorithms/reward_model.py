@@ -99,8 +99,11 @@ class RewardModel(Algorithm):
 
     def describe(self, batch: ScoredBatch) -> list[Sample]:
         scores = batch.scores.sigmoid() if self.backbone.reading.sigmoid else batch.scores
-        columns = batch.rows.prompts, batch.rows.replies, scores.tolist(), batch.rows.extras["scores"].tolist()
-        return [dict(zip(("prompt", "response", "reward", "target"), row, strict=True)) for row in zip(*columns, strict=True)]
+        columns = (batch.rows.prompts, batch.rows.replies, scores.tolist(), batch.rows.extras["scores"].tolist())
+        return [
+            dict(zip(("prompt", "response", "reward", "target"), row, strict=True))
+            for row in zip(*columns, strict=True)
+        ]
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
         scores, targets = (torch.tensor([sample[key] for sample in samples]) for key in ("reward", "target"))

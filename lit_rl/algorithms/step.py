@@ -58,7 +58,8 @@ class Step(LightningModule):
         """The updates that a batch makes. Every rank must return the same number."""
         rows = batch.rows
         counts = gather(self.trainer, lambda: (rows.actions, len(rows)) if rows else (0, 0))
-        return [Update(rows, *map(sum, zip(*counts, strict=True)))]
+        tokens, sequences = map(sum, zip(*counts, strict=True))
+        return [Update(rows, tokens, sequences)]
 
     def forward_pass(self, rows: Any, update: Update) -> Share:
         raise NotImplementedError

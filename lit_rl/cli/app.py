@@ -87,8 +87,7 @@ class App(LightningCLI):
         if self.checkpoint is not None:
             require(
                 self.checkpoint.is_file(),
-                f"{self.checkpoint} is an export, which has no optimiser to resume. Train from it with "
-                "--model.policy.",
+                f"{self.checkpoint} is an export, which has no optimiser to resume. Train from it with --model.policy.",
             )
             read_checkpoint(self.checkpoint)  # A damaged file is named before the model loads.
 
@@ -113,7 +112,7 @@ class App(LightningCLI):
         return load(self.checkpoint, **{name: value for name, value in arguments.items() if name not in spent})
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        settings = dict(vars(self.config_init["trainer"])) | kwargs
+        settings: Any = dict(vars(self.config_init["trainer"])) | kwargs
         given = settings["callbacks"] or []
         callbacks: list[Callback] = list(given) if isinstance(given, list) else [given]
         defaults = [MetricsLogger(), self.config_init["samples"], self.config_init["health"]]

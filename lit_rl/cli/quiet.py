@@ -16,7 +16,6 @@ NOISE = (
     r".*but have no logger configured",
     r".*The number of training batches",
     r".*You're resuming from a checkpoint that ended before",
-    r".*Found \d+ module\(s\) in eval mode",
     r".*have been deprecated .* jsonargparse|.*jsonargparse.*deprecat",
     r".*fan_in_fan_out is set to",
 )

@@ -48,8 +48,7 @@ class RunFolder(Callback):
                 self._lock.acquire()
             except Timeout:
                 raise UsageError(
-                    f"Another run is using {folder}. Wait for it to end, or choose another "
-                    "--trainer.default_root_dir."
+                    f"Another run is using {folder}. Wait for it to end, or choose another --trainer.default_root_dir."
                 ) from None
 
     def _write_config(self, path: Path) -> None:

@@ -19,7 +19,7 @@ class _RoomyLayer(DynamicLayer):
     ROOM = 64
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._store: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +97,8 @@ class CausalDecoding(Decoding):
 
 class EncoderDecoding(Decoding):
     def __init__(self, policy: "Policy", prompts: Rows) -> None:
-        self.policy, self.cache = policy, None
+        self.policy = policy
+        self.cache: Any = None
         self.states, self.mask, owner = policy.encode(prompts)
         self._feed(owner.new_tensor(policy.decoder_prefix).expand(len(self.states), -1))
         self.hidden = self.hidden[owner]

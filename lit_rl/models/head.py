@@ -66,9 +66,7 @@ class OpaqueHead:
             hidden = hidden.detach().requires_grad_()
             logits = self(hidden)
         inputs = [hidden, *(parameter for parameter, _ in trained)]
-        first, *rest = torch.autograd.grad(
-            logits, inputs, slope(logits.detach().clone()), materialize_grads=True
-        )
+        first, *rest = torch.autograd.grad(logits, inputs, slope(logits.detach().clone()), materialize_grads=True)
         for (_, total), gradient in zip(trained, rest, strict=True):
             total += gradient
         return first
@@ -131,15 +129,11 @@ class _TiledScores(torch.autograd.Function):
         hidden: Tensor,
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        chosen, norm, ref_norm, entropy, kl = (
-            hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(5)
-        )
+        chosen, norm, ref_norm, entropy, kl = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(5))
         row_slices, column_slices = _tiles(head, reference, hidden)
         for rows in row_slices:
             # Per tile: the log of its probability mass in each model, and two means under its own softmax.
-            norms, ref_norms, mean_logits, mean_gaps = chosen.new_zeros(
-                4, len(column_slices), rows.stop - rows.start
-            )
+            norms, ref_norms, mean_logits, mean_gaps = chosen.new_zeros(4, len(column_slices), rows.stop - rows.start)
             for i, columns in enumerate(column_slices):
                 logits = _tempered(head(hidden[rows], columns), temperature)
                 index, inside = _locate(actions[rows], columns)

@@ -22,7 +22,7 @@ SMALLEST_PRODUCT = 2**22  # multiplications; below this, setting oneDNN up costs
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return (
+    return bool(
         MKL_IS_SLOW
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32

@@ -193,10 +193,7 @@ def _nf4_options(dtype: torch.dtype) -> dict[str, Any]:
         "quantize='nf4' needs bitsandbytes. Install lit_rl's `quantize` extra: pip install '.[quantize]'.",
     )
     config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
     # Lightning moves the model to its device later. Without this, every rank would start on GPU 0.
     return {"quantization_config": config, "device_map": {"": "cpu"}}

@@ -26,7 +26,7 @@ class Network(nn.Module):
                 self.core.supports_gradient_checkpointing,
                 f"{type(self.core).__name__} does not support activation_checkpointing. Turn it off.",
             )
-            self.core.gradient_checkpointing_enable({"use_reentrant": False})
+            self.core.activation_checkpointing_enable({"use_reentrant": False})
             self.core.disable_input_require_grads()  # Only re-entrant checkpointing needs that.
         set_precision(self.model, dtype)
         use_fast_kernels(self.model)

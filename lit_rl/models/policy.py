@@ -89,7 +89,7 @@ class Policy(Network):
 
     def frozen_copy(self) -> "Policy":
         """This policy as it is now. Whatever does not train is shared, so a LoRA policy's copy is small."""
-        shared = {id(p): p for p in self.parameters() if not p.requires_grad}
+        shared: dict[int, Any] = {id(p): p for p in self.parameters() if not p.requires_grad}
         for module in self.modules():  # Quantised layers keep their state outside their parameters.
             if hasattr(module, "quant_state"):
                 shared[id(module)] = module
@@ -178,8 +178,7 @@ class Policy(Network):
         closed = torch.isin(prompt[:, -1:], prompt.new_tensor(self.stop_ids))
         earlier = torch.arange(completion.shape[1], device=row.device) < start[:, None]
         history, history_mask = align_left(
-            torch.cat([prompt, completion, prompt[:, -1:]], 1),
-            torch.cat([real[:, :-1], ~closed, earlier, closed], 1),
+            torch.cat([prompt, completion, prompt[:, -1:]], 1), torch.cat([real[:, :-1], ~closed, earlier, closed], 1)
         )
         turn = starts.cumsum(1)
         ids, mask = align_left(completion, rows.mask[row] & (turn[row] == turn[row, start][:, None]))

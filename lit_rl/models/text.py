@@ -1,6 +1,7 @@
 """Between text and a policy's token ids."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
@@ -85,7 +86,7 @@ class Codec:
 
     def _segments(self, texts: Sequence[str], special: bool) -> list[list[int]]:
         parts = [self._opening(texts[0], special)]
-        for before, text in zip(texts, texts[1:], strict=False):
+        for before, text in pairwise(texts):
             parts.append(self.encode(text) if self.has_encoder else self._continuation(before, text))
         return parts
 

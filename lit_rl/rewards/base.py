@@ -26,9 +26,7 @@ class Reward:
     name: str = ""
     weight: float = 1.0
 
-    def __init__(
-        self, function: RewardFunction | None = None, name: str | None = None, weight: float = 1.0
-    ) -> None:
+    def __init__(self, function: RewardFunction | None = None, name: str | None = None, weight: float = 1.0) -> None:
         if function is not None:
             require(callable(function), f"A reward must be a function or a Reward, not {function!r}.")
             self.function = function

@@ -11,9 +11,7 @@ from lit_rl.rewards.base import Reward, text_of
 from lit_rl.runs.manifest import read_manifest
 
 
-def load_scorer(
-    model: Any, tokenizer: Any, reads: Reads | None, dtype: str | None, trust_remote_code: bool
-) -> Scorer:
+def load_scorer(model: Any, tokenizer: Any, reads: Reads | None, dtype: str | None, trust_remote_code: bool) -> Scorer:
     """A trained classifier, reading text as it was trained to if it is a `RewardModel`'s export."""
     precision = resolve_dtype(dtype)
     loaded = load_model(model, classifier={}, dtype=precision, trust_remote_code=trust_remote_code)

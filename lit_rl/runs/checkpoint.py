@@ -69,7 +69,9 @@ def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
     )
     # A quantised layer lists its scales in its state, but does not take them back.
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    checkpoint["state_dict"] = {k: v for k, v in (live | saved).items() if k.rpartition(".weight.")[0] + ".weight" not in parameters}
+    checkpoint["state_dict"] = {
+        k: v for k, v in (live | saved).items() if k.rpartition(".weight.")[0] + ".weight" not in parameters
+    }
 
 
 def read_checkpoint(path: str | os.PathLike) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
     if isinstance(value, float) or getattr(value, "ndim", None) == 0:
-        return plain(value.item())  # type: ignore[union-attr]
+        return plain(value.item())
     raise TypeError(type(value))
 
 

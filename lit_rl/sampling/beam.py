@@ -1,5 +1,7 @@
 """Beam search, which is left to transformers."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -28,12 +30,12 @@ def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops)
         policy.core.generation_config = stored
 
     ids, mask = padded([ids for ids, _ in beams])
-    rows = Sequences(
-        prompt_ids=prompts.prompt_ids, prompt_mask=prompts.prompt_mask, completion_ids=ids, mask=mask
-    ).to(policy.device)
+    rows = Sequences(prompt_ids=prompts.prompt_ids, prompt_mask=prompts.prompt_mask, completion_ids=ids, mask=mask).to(
+        policy.device
+    )
     hidden = policy(rows)
     return Completions(
-        **vars(rows) | {"group_size": count},
+        **vars(replace(rows, group_size=count)),
         old_log_probs=policy.score(rows, hidden).log_probs,
         finished=torch.tensor([finished for _, finished in beams], device=policy.device),
         hidden=rows.spread(hidden),
@@ -65,7 +67,7 @@ def _search(
         max_new_tokens=limit,
         eos_token_id=stops.ids or None,
         pad_token_id=(stops.ids or [0])[0],
-        decoder_start_token_id=(policy.decoder_prefix or [None])[0],
+        decoder_start_token_id=policy.decoder_prefix[0] if policy.has_encoder else None,
     )
     with policy.autocast():
         beams = policy.core.generate(

@@ -1,0 +1,28 @@
+"""lit_rl's side: a plain script, with default settings wherever the workload does not say otherwise."""
+
+from collections.abc import Callable
+from typing import Any
+
+import lightning as L
+from workloads import KL_COEF, LORA, LR, Workload, reward
+
+import lit_rl
+from lit_rl.datamodules import TextDataModule
+
+
+def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Callable[..., None], **extra: Any) -> None:
+    class Clock(L.Callback):
+        def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
+            tick({name[5:]: value for name, value in module.latest_metrics.items() if name.startswith("time/")})
+
+    settings = {"tokenizer": tokenizer, "lr": LR, "lora": LORA if work.lora else None, **extra}
+    if work.online:
+        sampling = lit_rl.Sampling(work.response, min_new_tokens=0 if work.stops else work.response)
+        settings |= {"reward": reward, "sampling": sampling, "group_size": work.group, "update_epochs": 1}
+        settings |= {"kl_coef": KL_COEF, "kl_estimator": "k3"}
+    if work.algorithm == "ILQL":
+        settings["q_head"] = "mlp"  # as in the plain loop
+    quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = L.Trainer(max_steps=work.steps + 1, gradient_clip_val=1.0, devices=1, callbacks=[Clock()], **quiet)
+    data = TextDataModule(rows, batch_size=work.rows, shuffle=False)
+    trainer.fit(getattr(lit_rl, work.algorithm)(model, **settings), data)

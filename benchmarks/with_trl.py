@@ -1,0 +1,50 @@
+"""TRL's side: fp32, with activation checkpointing and dropout off, and its fused optimiser."""
+
+import copy
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+from workloads import KL_COEF, LORA, LR, Workload, reward
+
+
+def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Callable[..., None]) -> None:
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            tick()
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "output_dir": folder,
+            "max_steps": work.steps + 1,
+            "per_device_train_batch_size": work.rows * work.group,
+            "learning_rate": LR,
+            "max_grad_norm": 1.0,
+            "optim": "adamw_torch_fused",
+            "bf16": False,
+            "gradient_checkpointing": False,
+            "use_cpu": not torch.cuda.is_available(),
+            "save_strategy": "no",
+            "report_to": "none",
+        }
+        parts = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
+        if work.online:
+            settings |= {"num_generations": work.group, "beta": KL_COEF, "loss_type": "grpo", "shuffle_dataset": False}
+            settings["max_completion_length"] = work.response
+            settings["generation_kwargs"] = {"min_new_tokens": 0 if work.stops else work.response}
+            parts |= {"reward_funcs": reward, "peft_config": peft.LoraConfig(**LORA) if work.lora else None}
+            model.save_pretrained(folder)  # TRL loads its reference by the policy's name.
+            model.config.name_or_path = folder
+        else:
+            settings |= {"train_sampling_strategy": "sequential", "max_length": work.response}
+            parts |= {"ref_model": copy.deepcopy(model)} if work.algorithm == "DPO" else {}
+        config = getattr(trl, f"{work.algorithm}Config")(**settings)
+        getattr(trl, f"{work.algorithm}Trainer")(model, args=config, callbacks=[Clock()], **parts).train()

@@ -1,0 +1,116 @@
+"""The work that both sides of the benchmark do, and the models and rows that they do it on."""
+
+import json
+import random
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+GPT2, SMOL, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+# The same architectures, for machines without a hub.
+CONFIGS = {
+    GPT2: transformers.GPT2Config(n_layer=6),
+    SMOL: transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    ),
+    T5: transformers.T5Config(
+        d_ff=1024, num_layers=8, num_heads=6, feed_forward_proj="gated-gelu", decoder_start_token_id=0
+    ),
+}
+# Each is one token in every tokenizer here, so a prompt has as many tokens as words.
+WORDS = ["the", "film", "was", "and", "story", "of", "good", "people", "in", "time", "with", "that", "new", "life"]
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+LR, KL_COEF = 1e-6, 0.04
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    model: str
+    baseline: str  # "TRL", or "plain" for a transformers loop
+    rows: int
+    group: int = 1
+    prompt: tuple[int, int] = (8, 8)  # the fewest and the most tokens
+    response: int = 24  # for offline algorithms, the most tokens in a row
+    stops: bool = False  # whether a full stop ends a response
+    lora: bool = False
+    steps: int = 2  # timed, after one that is not
+
+    @property
+    def online(self) -> bool:
+        return self.algorithm in ("GRPO", "RLOO", "PPO")
+
+
+WORKLOADS = {
+    "short": Workload("GRPO", GPT2, "TRL", 8, 8),
+    "long": Workload("GRPO", SMOL, "TRL", 2, 8, (256, 256), 16, steps=1),
+    "ragged": Workload("GRPO", GPT2, "TRL", 4, 8, (4, 48), 32, stops=True),
+    "lora": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 16, lora=True),
+    "seq2seq": Workload("RLOO", T5, "plain", 4, 8, (32, 32), 16),
+    "ppo": Workload("PPO", GPT2, "plain", 32, response=16),
+    "sft": Workload("SFT", GPT2, "TRL", 8, prompt=(16, 256), response=512),
+    "dpo": Workload("DPO", GPT2, "TRL", 4, prompt=(16, 256), response=512),
+    "ilql": Workload("ILQL", GPT2, "plain", 16, response=40),
+}
+
+
+def load(work: Workload, from_config: bool) -> tuple[Any, Any]:
+    auto = transformers.AutoModelForSeq2SeqLM if work.model == T5 else transformers.AutoModelForCausalLM
+    if from_config:
+        model = auto.from_config(CONFIGS[work.model])
+        names = ["<pad>", "</s>", ".", *WORDS]
+        names += [f"w{i}" for i in range(len(names), model.config.vocab_size)]
+        core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<pad>"))
+        core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="<pad>")
+    else:
+        model = auto.from_pretrained(work.model, dtype="float32")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if work.stops:
+        tokenizer.eos_token = "."
+    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+    return model, tokenizer
+
+
+def rows(work: Workload, pairs: Path | None, tokenizer: Any) -> list[dict[str, Any]]:
+    """Enough for every step. SFT and DPO take theirs from `pairs`, if it is given."""
+    generator, count = random.Random(0), work.rows * (work.steps + 1)
+
+    def text(fewest: int, most: int) -> str:
+        return "".join(f" {word}" for word in generator.choices(WORDS, k=generator.randint(fewest, most)))
+
+    if work.online:
+        return [{"prompt": text(*work.prompt)} for _ in range(count)]
+    if work.algorithm == "ILQL":
+        return [{"prompt": text(8, 8), "completion": text(31, 31), "reward": i % 2} for i in range(count)]
+    made = [{"prompt": text(*work.prompt), "chosen": text(8, 128), "rejected": text(8, 128)} for _ in range(count)]
+    if pairs is not None:
+        fitting = (
+            row
+            for row in map(_split, pairs.read_text(encoding="utf-8").splitlines())
+            if max(len(tokenizer.encode(row["prompt"] + row[side])) for side in ("chosen", "rejected")) < work.response
+        )
+        made = list(islice(fitting, count))
+    return made if work.algorithm == "DPO" else [{"prompt": r["prompt"], "completion": r["chosen"]} for r in made]
+
+
+def _split(line: str) -> dict[str, str]:
+    """A row of Anthropic's hh-rlhf, whose two transcripts differ in their last reply."""
+    row = json.loads(line)
+    end = row["chosen"].rindex("Assistant:") + len("Assistant:")
+    return {"prompt": row["chosen"][:end], "chosen": row["chosen"][end:], "rejected": row["rejected"][end:]}
+
+
+def reward(completions: list[str], **_: Any) -> list[float]:
+    return [float(len(text)) / 100 for text in completions]
