@@ -58,6 +58,7 @@ def _texts(records: Sequence[Record]) -> Texts:
         prompt_ids=ids,
         prompt_mask=mask,
         prompts=[record["prompt"] for record in records for _ in record["texts"]],
+        origins=[record["origin"] for record in records for _ in record["texts"]],
         replies=_flat(records, "replies"),
         group_size=len(records[0]["texts"]),
         extras={

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
@@ -51,6 +52,15 @@ def parse_row(row: Any, bare_prompts: bool) -> Example:
             "columns={'prompt': 'question'}. If those are not column names, make the header the file's first line."
         )
     return Example(prompt, score, None, columns)
+
+
+def as_chat(example: Example, system: str | None) -> Example:
+    turns = example.turns
+    if not example.is_chat:
+        turns = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+    if system is not None and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    return replace(example, turns=turns)
 
 
 def text(value: Any, name: str) -> str:

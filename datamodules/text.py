@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import xxhash
-from lightning import LightningDataModule
 
 from lit_rl.datamodules import layouts
-from lit_rl.datamodules.loader import Loader, Position
 from lit_rl.datamodules.preparing import naming, prepare
+from lit_rl.datamodules.serving import Serving
 from lit_rl.datamodules.sources import read_source, reusable, tidy
 from lit_rl.datamodules.store import Split
 from lit_rl.datamodules.templates import check_template
@@ -17,11 +16,10 @@ from lit_rl.datamodules.views import Tokenising
 from lit_rl.errors import require, require_at_least, require_choice
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.runs.ranks import gather
-from lit_rl.types import Example
+from lit_rl.types import Example, View
 
 
-class TextDataModule(LightningDataModule):
+class TextDataModule(Serving):
     """Prompts, dialogues, scored rows or pairs, for any algorithm. For a new task, override `example`.
 
     Args:
@@ -29,6 +27,7 @@ class TextDataModule(LightningDataModule):
             `name:config:split`), a `datasets.Dataset` or a list.
         validation: The same, or a dict of named sources.
         test: The same.
+        predict: One source to respond to. By default `test`, or else the validation rows.
         batch_size: Rows per device.
         max_prompt_length: Longer prompts are cut to this many tokens.
         max_length: The most tokens in a prompt and its outputs together; by default the model's context.
@@ -36,9 +35,11 @@ class TextDataModule(LightningDataModule):
         add_special_tokens: Whether the tokenizer adds its BOS or EOS to plain prompts; by default it does.
         prompt_template: Frames each plain prompt, with the fields `{prompt}`, `{bos}` and `{eos}`. Rewards
             see the prompt without it, and the trained module keeps it for `generate`.
+        as_chat: Turn plain rows into user and assistant messages, as a chat model expects.
+        system_prompt: Opens every chat that has no system message. It implies `as_chat`.
         columns: Our name for a column → the file's name for it.
         scorer: A reward that scores the rows once, in place of a `reward` column.
-        validation_fraction: The share of `train` to hold out when there is no `validation`.
+        validation_fraction: The share of `train` to hold out, unless `validation` is a single source.
         max_train_rows: Use a seeded random subset of this size.
         max_validation_rows: Likewise, for each validation and test source.
         shuffle: Whether each epoch takes the training rows in a new order.
@@ -47,7 +48,9 @@ class TextDataModule(LightningDataModule):
         delimiter: Of tables; by default a tab for `.tsv`, and otherwise taken from the header line.
     """
 
-    task_columns: ClassVar[tuple[str, ...]] = ()  # columns that `example` reads, matched in any case
+    task_columns: ClassVar[tuple[str, ...]] = ()  # columns that `example` needs, matched in any case
+    optional_columns: ClassVar[tuple[str, ...]] = ()  # those that it can do without
+    appends_stop = True  # whether the last output ends with the stop token
     labels: Mapping[str, str] | None = None  # in a label task: each label, and the reply that stands for it
 
     def __init__(
@@ -56,12 +59,15 @@ class TextDataModule(LightningDataModule):
         validation: Any = None,
         test: Any = None,
         *,
+        predict: Any = None,
         batch_size: int = 8,
         max_prompt_length: int | None = None,
         max_length: int | None = None,
         truncation_side: Literal["left", "right"] | None = "left",
         add_special_tokens: bool | None = None,
         prompt_template: str | None = None,
+        as_chat: bool = False,
+        system_prompt: str | None = None,
         columns: dict[str, str] | None = None,
         scorer: Rewards | None = None,
         validation_fraction: float = 0.0,
@@ -72,7 +78,7 @@ class TextDataModule(LightningDataModule):
         encoding: str = "utf-8",
         delimiter: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(batch_size, shuffle, seed)
         require_at_least(1, batch_size=batch_size, max_prompt_length=max_prompt_length)
         require_at_least(1, max_train_rows=max_train_rows, max_validation_rows=max_validation_rows)
         require_at_least(2, max_length=max_length)
@@ -80,19 +86,21 @@ class TextDataModule(LightningDataModule):
         require(0 <= validation_fraction < 1, "validation_fraction must be from 0 to below 1.")
         require(delimiter is None or len(delimiter) == 1, f"delimiter must be one character, not {delimiter!r}.")
         if prompt_template is not None:
+            require(
+                not as_chat and system_prompt is None, "prompt_template frames plain prompts, not chats. Remove one."
+            )
             check_template("prompt_template", prompt_template, ("prompt", "bos", "eos"))
         self.sources = {"train": reusable(train), "validation": reusable(validation), "test": reusable(test)}
-        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
+        self.sources["predict"] = reusable(predict)
+        self.as_chat, self.system_prompt = as_chat or system_prompt is not None, system_prompt
         self.max_prompt_length, self.max_length = max_prompt_length, max_length
         self.truncation_side, self.columns = truncation_side, dict(columns or {})
         self.add_special_tokens, self.prompt_template = add_special_tokens, prompt_template
         self.scorer, self.validation_fraction = WeightedSum(scorer), validation_fraction
         self.max_rows = {"train": max_train_rows, "validation": max_validation_rows, "test": max_validation_rows}
         self.encoding, self.delimiter = encoding, delimiter
-        self.splits: dict[str, dict[str, Split]] = {}
+        self.view: View | None = "prompts"  # the algorithm's, for `example` to consult; None while predicting
         self._bare_prompts = True
-        self._anchor = 0, Position()  # a step, and where the data stood before it
-        self._saved: dict[str, Any] = {}
 
     def example(self, row: Any) -> Example | None:
         """Map one source row to an `Example`, or to None to leave it out. Do not change the row."""
@@ -104,33 +112,33 @@ class TextDataModule(LightningDataModule):
 
     def examples(self, split: str, source: Any) -> Iterator[tuple[str, Example]]:
         """Every example of a source, with the place that it came from."""
-        known = (*layouts.COLUMNS, *self.task_columns)
+        known = (*layouts.COLUMNS, *self.task_columns, *self.optional_columns)
         for origin, row in read_source(source, split, self.encoding, self.delimiter):
             with naming(origin):
                 row = tidy(row, self.columns, known)
-                if isinstance(row, Mapping) or self.task_columns:
-                    missing = [
-                        name for name in self.task_columns if not isinstance(row, Mapping) or row.get(name) is None
-                    ]
-                    require(
-                        row is None or not missing,
-                        f"There is no `{''.join(missing[:1])}`. {type(self).__name__} needs the columns "
-                        f"{', '.join(self.task_columns)}; `columns` maps those names to yours.",
-                    )
-                example = None if row is None else self.example(row)
+                example = None if row is None else self._example_of(row)
             if example is not None:
-                yield origin, example
+                yield origin, layouts.as_chat(example, self.system_prompt) if self.as_chat else example
 
-    def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        if self.trainer.global_step == 0:
-            self._anchor = 0, Position()
-        gather(self.trainer, lambda: self.prepare_for(self.module, stage))
+    def _example_of(self, row: Any) -> Example | None:
+        if isinstance(row, str) and self.view is None:
+            return Example([row])  # A typed prompt is already what the model should read.
+        if isinstance(row, str) and len(self.task_columns) == 1:
+            row = {self.task_columns[0]: row}
+        for name in self.task_columns:
+            require(
+                isinstance(row, Mapping) and row.get(name) is not None,
+                f"There is no `{name}`. {type(self).__name__} needs the columns {', '.join(self.task_columns)}; "
+                "`columns` maps those names to yours.",
+            )
+        return self.example(row)
 
-    @property
-    def module(self) -> Any:
-        require(self.trainer, "A data module gets its tokenizer from the model. Pass both to the Trainer.")
-        return self.trainer and self.trainer.lightning_module
+    def predict_source(self) -> tuple[Any, str]:
+        """Where `predict` takes its rows from, and the name of that split."""
+        for name in ("predict", "test", "validation"):
+            if (source := self.sources[name]) is not None:
+                return (next(iter(source.values())) if isinstance(source, Mapping) else source), name
+        return (self.sources["train"] if self.validation_fraction else None), "train"
 
     def prepare_for(self, module: Any, stage: str) -> None:
         """Read, check and tokenise what `module` needs for this stage, before any training."""
@@ -140,7 +148,8 @@ class TextDataModule(LightningDataModule):
             for name in ("add_special_tokens", "prompt_template"):
                 if getattr(self, name) is not None:
                     setattr(module.codec, name, getattr(self, name))
-        wanted = {"fit": ["train", "validation"], "validate": ["validation"]}.get(stage, ["test"])
+        wanted = {"fit": ["train", "validation"], "validate": ["validation"]}.get(stage, [stage])
+        self.view = None if stage == "predict" else module.view
         if stage == "validate" and module.view == "scored" and self.sources["train"] is not None:
             wanted.append("train")  # Its scores set the scale of the validation scores.
         self.splits = {split: self._prepare_split(module, split) for split in wanted}
@@ -152,7 +161,7 @@ class TextDataModule(LightningDataModule):
                 summary.score_std > 0,
                 f"Every score is {summary.score_mean:g}, so there is nothing to learn. Check the `reward` column.",
             )
-        if module.view == "texts":
+        if self.view == "texts":
             kinds = {k: v for parts in self.splits.values() for s in parts.values() for k, v in s.summary.kinds.items()}
             require(
                 "pairs" not in kinds or len(kinds) == 1,
@@ -161,49 +170,59 @@ class TextDataModule(LightningDataModule):
             module.adopt("scores" if "scores" in kinds else next(iter(kinds)))
 
     def _prepare_split(self, module: Any, split: str) -> dict[str, Split]:
-        source, training = self.sources[split], split == "train"
-        holds_out = self.validation_fraction > 0 and self.sources["validation"] is None and split != "test"
-        source = self.sources["train"] if holds_out else source
-        if source is None:
-            return {}
-        targets = list((self.labels or {}).values())
-        tokenising = Tokenising(
-            module, training, self.max_prompt_length, self.max_length, self.truncation_side, targets
-        )
+        training, targets = split == "train", list((self.labels or {}).values())
+        limits = self.max_prompt_length, self.max_length, self.truncation_side
+        tokenising = Tokenising(module, split, *limits, targets, self.appends_stop)
         self._bare_prompts = tokenising.samples
-        scores = module.view in ("scored", "texts") and (training or not tokenising.samples)
+        scores = self.view in ("scored", "texts") and (training or not tokenising.samples)
         if scores and self.scorer:
             self.scorer.to(self.trainer.strategy.root_device if self.trainer else module.device)
 
         prepared = {}
-        for name, part in source.items() if isinstance(source, Mapping) and not training else [("", source)]:
-            examples = self._chosen(split, part, holds_out)
-            may_cache = isinstance(part, str | os.PathLike) or hasattr(part, "features")
-            prepared[name] = result = prepare(
-                examples, tokenising, self.scorer if scores else WeightedSum(None), may_cache
-            )
-            self._announce(f"{split} {name}".strip(), result)
-            if tokenising.samples:
-                module.reward.check_columns(result.summary.columns)
+        for name, (source, origin) in self._sources_of(split).items():
+            examples = self._chosen(split, source, origin)
+            may_cache = isinstance(source, str | os.PathLike) or hasattr(source, "features")
+            prepared[name] = prepare(examples, tokenising, self.scorer if scores else WeightedSum(None), may_cache)
+            self._announce(f"{split} {name}".strip(), prepared[name])
+            if tokenising.samples and split != "predict":
+                module.reward.check_columns(prepared[name].summary.columns)
         return prepared
 
-    def _chosen(self, split: str, source: Any, holds_out: bool) -> Any:
+    def _sources_of(self, split: str) -> dict[str, tuple[Any, str]]:
+        """Each named part of a split: its source, and the split that the source was given as."""
+        source = self.sources[split]
+        parts = {"": self.predict_source() if split == "predict" else (source, split)}
+        if isinstance(source, Mapping) and split in ("validation", "test"):
+            parts = {name: (part, split) for name, part in source.items()}
+        if split == "validation" and self._holds_out:
+            parts = {"": (self.sources["train"], "train")} | (parts if source else {})
+        return {name: part for name, part in parts.items() if part[0] is not None}
+
+    @property
+    def _holds_out(self) -> bool:
+        return self.validation_fraction > 0 and isinstance(self.sources["validation"], Mapping | None)
+
+    def _chosen(self, split: str, source: Any, origin: str) -> Any:
         """A way to iterate over the split's examples, after any holding out and subset."""
         chosen: np.ndarray | None = None
+        holds_out, limit = (
+            origin == "train" and self._holds_out,
+            self.max_rows.get(origin if origin != "train" else split),
+        )
 
         def examples() -> Iterator[tuple[str, Example]]:
-            rows = self.examples("train" if holds_out else split, source)
-            return (row for i, row in enumerate(rows) if chosen is None or chosen[i])
+            return (row for i, row in enumerate(self.examples(origin, source)) if chosen is None or chosen[i])
 
-        if holds_out or self.max_rows[split]:
+        if holds_out or limit:
             generator = np.random.default_rng(self.seed)
-            keys = [xxhash.xxh3_64_intdigest(ascii(self.split_key(example)).encode()) for _, example in examples()]
+            digests = (xxhash.xxh3_64_intdigest(ascii(self.split_key(example)).encode()) for _, example in examples())
+            keys = np.fromiter(digests, np.uint64)
             keep = np.ones(len(keys), dtype=bool)
             if holds_out:
-                distinct = generator.permutation(np.unique(np.array(keys, dtype=np.uint64)))
+                distinct = generator.permutation(np.unique(keys))
                 held = distinct[: max(round(len(distinct) * self.validation_fraction), 1)]
-                keep = np.isin(np.array(keys, dtype=np.uint64), held) != (split == "train")
-            keep[generator.permutation(keep.nonzero()[0])[self.max_rows[split] or len(keys) :]] = False
+                keep = np.isin(keys, held) != (split == "train")
+            keep[generator.permutation(keep.nonzero()[0])[limit or len(keys) :]] = False
             chosen = keep
         return examples
 
@@ -214,66 +233,3 @@ class TextDataModule(LightningDataModule):
         notes += [f"cut {summary.cut} to fit"] * bool(summary.cut)
         if notes and (self.trainer is None or self.trainer.is_global_zero):
             warnings.warn(f"The {name} data: kept {summary.rows} rows; {'; '.join(notes)}.", stacklevel=1)
-
-    def _loaders(self, split: str, **options: Any) -> list[Loader]:
-        assert self.trainer is not None
-        if self.module.view == "scored" and (train := self.splits.get("train")):
-            options["standardise"] = train[""].summary.score_mean, train[""].summary.score_std or 1.0
-        ranks = self.trainer.global_rank, self.trainer.world_size
-        return [Loader(part, self.batch_size, *ranks, name, **options) for name, part in self.splits[split].items()]
-
-    def train_dataloader(self) -> Any:
-        return self._loaders("train", seed=self.seed if self.shuffle else None, position=self._position)[0]
-
-    def val_dataloader(self) -> Any:
-        return self._loaders("validation")
-
-    def test_dataloader(self) -> Any:
-        return self._loaders("test")
-
-    def _batches_per_epoch(self) -> int:
-        assert self.trainer is not None
-        limit, batches = self.trainer.limit_train_batches, len(self.train_dataloader())
-        return max(min(limit, batches) if isinstance(limit, int) else int(limit * batches), 1)
-
-    def _batch_number(self, row: int) -> int:
-        """Counted back from the epoch's end, so that the epoch ends on its last row at any batch size."""
-        loader = self.train_dataloader()
-        return len(loader) - loader.batches_from(row)
-
-    def _position(self) -> Position:
-        assert self.trainer is not None
-        step, (epoch, row) = self._anchor
-        taken, size = self.trainer.global_step - step, self.train_dataloader().global_size
-        epochs, batch = divmod(self._batch_number(row) + taken, self._batches_per_epoch())
-        return Position(epoch + epochs, batch * size) if epochs else Position(epoch, row + taken * size)
-
-    def state_dict(self) -> dict[str, Any]:
-        if "train" not in self.splits:
-            return {}
-        loader = self.train_dataloader()
-        order = f"{loader.split.digest}:{loader.seed}"
-        return {"position": list(self._position()), "global_batch": loader.global_size, "data": order}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict
-
-    def resume_from(self, step: int) -> tuple[int, int]:
-        """Go on from the loaded position at `step`. Returns the epoch and the batch within it."""
-        saved, self._saved, now = self._saved, {}, self.state_dict()
-        epoch, row = saved.get("position", (0, 0))
-        if saved.get("data") != now["data"]:
-            warnings.warn(
-                f"The training data or its order has changed since the checkpoint. Going on from row {row}.",
-                stacklevel=1,
-            )
-        if saved and saved["global_batch"] != now["global_batch"]:
-            warnings.warn(
-                f"The global batch has changed from {saved['global_batch']} to {now['global_batch']} rows. Going on "
-                f"from row {row}, but the run will differ from an uninterrupted one.",
-                stacklevel=1,
-            )
-        if self._batch_number(row) >= self._batches_per_epoch():
-            epoch, row = epoch + 1, 0
-        self._anchor = step, Position(epoch, row)
-        return epoch, self._batch_number(row)

@@ -1,6 +1,6 @@
 """Tokenises an `Example` into the record that an algorithm's view needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lit_rl.datamodules.layouts import number, with_reply
@@ -21,27 +21,38 @@ class Tokenising:
 
     Args:
         module: The algorithm, which has the view and the tokenizer.
-        training: False for validation and test rows, which may be sampled from as well as scored.
+        split: Validation and test rows may be sampled from as well as scored. Rows to predict need no output.
         side: Where to cut. None drops a row instead.
         targets: In a label task, each label's reply.
+        appends_stop: Whether the last output ends with the stop token.
     """
 
     module: Any
-    training: bool
+    split: str
     max_prompt_length: int | None
     max_length: int | None
     side: str | None
     targets: list[str]
+    appends_stop: bool
+
+    @property
+    def training(self) -> bool:
+        return self.split == "train"
 
     @property
     def samples(self) -> bool:
         view = self.module.view
+        if self.split == "predict":
+            return view != "texts" and not self.targets
         return view == "prompts" or (view != "texts" and not self.training and self.module.samples_in_validation)
 
     def __call__(self, example: Example) -> Record:
         view = self.module.view
         record: Record = {"cut": False}
-        if view != "prompts":
+        if self.split == "predict" and view == "texts":
+            require(example.reply is not None, "A reward model scores outputs, and there is none. Add a `completion`.")
+            return self._texts(replace(example, score=0))
+        if view != "prompts" and self.split != "predict":
             # A validation row that can be sampled from need not also give a loss.
             bare = example.reply is None or (view == "scored" and example.score is None)
             if not (self.samples and (bare or (view == "pairs" and example.rejected is None))):
@@ -60,17 +71,21 @@ class Tokenising:
     def _prompt(self, example: Example, record: Record) -> Record:
         module = self.module
         require(
-            module.view != "prompts" or example.context != [""] or "text" not in example.columns,
+            (module.view != "prompts" and self.split != "predict")
+            or example.context != [""]
+            or "text" not in example.columns,
             f"{type(module).__name__} needs prompts, but there is only `text`. To sample from it, set "
             "columns={'prompt': 'text'}.",
         )
-        whole = module.codec.prompt_ids(example.context)
+        whole = module.codec.prompt_ids(example.model_prompt or example.context)
         limit, sampling = self.max_prompt_length, module.eval_sampling
         if module.view == "prompts" and self.training:
             sampling = module.sampling
         if limit is None and self.max_length is not None and module.view == "prompts":
             limit = self.max_length - sampling.max_new_tokens
             require(limit > 0, f"max_length is {self.max_length}, which max_new_tokens fills. Raise max_length.")
+        elif limit is None and self.split == "predict" and self.max_length is not None:
+            limit = max(self.max_length - (1 if self.targets else sampling.max_new_tokens), self.max_length // 2)
         elif limit is None and "ids" in record and record["cut"]:
             limit = len(record["ids"]) + record["masks"][0].count(False)
             if module.policy.context is not None:
@@ -81,15 +96,21 @@ class Tokenising:
         prompt = {"sample_ids": ids, "prompt": example.prompt, "columns": example.columns}
         if self.targets and not self.training:
             dialogues = [with_reply(example.context, target) for target in self.targets]
-            prompt["choices"] = [module.codec.dialogue_ids(turns)[-1] for turns in dialogues]
+            prompt["choices"] = [module.codec.dialogue_ids(turns, self.appends_stop)[-1] for turns in dialogues]
+            if module.policy.overflows(len(ids), max(map(len, prompt["choices"]))) and module.policy.context:
+                ids = prompt["sample_ids"] = self._limited(
+                    ids, module.policy.context - max(map(len, prompt["choices"]))
+                )
         return prompt | {"cut": record["cut"] or len(ids) < len(whole)}
 
     def _dialogue(self, example: Example) -> Record:
         codec, view = self.module.codec, self.module.view
-        *context, reply = codec.dialogue_ids(example.turns)
+        *context, reply = codec.dialogue_ids(example.turns, self.appends_stop)
         replies = [reply]
         if view == "pairs":
-            replies.append(codec.dialogue_ids(with_reply(example.context, example.rejected or ""))[-1])
+            replies.append(
+                codec.dialogue_ids(with_reply(example.context, example.rejected or ""), self.appends_stop)[-1]
+            )
             context = (
                 [codec.prompt_ids(example.context)] if codec.has_encoder else [[t for part in context for t in part]]
             )

@@ -31,12 +31,14 @@ class Example:
         score: How good the dialogue was.
         rejected: A worse alternative to the last output.
         columns: Anything else. Rewards receive these by name.
+        model_prompt: What a policy is sampled from in place of the prompt, such as a masked copy of it.
     """
 
     turns: list[Any]
     score: float | None = None
     rejected: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    model_prompt: str | None = None
 
     @property
     def is_chat(self) -> bool:
@@ -181,6 +183,7 @@ class Texts(Rows):
 
     prompts: list[Prompt]
     replies: list[str]
+    origins: list[str]
 
 
 @dataclass(kw_only=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from lit_rl.algorithms.checks import check_trainer
 from lit_rl.algorithms.step import Step, Update
 from lit_rl.errors import require, require_at_least
+from lit_rl.models.allocator import keep_freed_memory
 from lit_rl.models.network import Network
 from lit_rl.runs import checkpoint as checkpoints
 from lit_rl.runs import resume
@@ -86,6 +87,12 @@ class Algorithm(Step):
         self.train()
         # Dropout is off on purpose, and validation is optional.
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode|Total length of `list` across ranks")
+        if self.trainer.strategy.root_device.type == "cpu":
+            keep_freed_memory(True)
+
+    def teardown(self, stage: str) -> None:
+        if self.trainer.strategy.root_device.type == "cpu":
+            keep_freed_memory(False)
 
     def configure_optimizers(self) -> Any:
         body = [p for p in self.network.parameters() if p.requires_grad]
@@ -145,6 +152,15 @@ class Algorithm(Step):
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def predict(self, batch: Batch) -> list[Sample]:
+        """This rank's samples for one batch, each with the `origin` of its row."""
+        raise NotImplementedError
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Sample]:
+        """The samples of all ranks, in the order of the rows."""
+        with self.timed("evaluation"):
+            return [sample for part in gather(self.trainer, lambda: self.predict(batch)) for sample in part]
 
     def on_validation_epoch_end(self) -> None:
         self._report_evaluation("val", self.trainer.val_dataloaders)

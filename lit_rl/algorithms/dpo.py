@@ -1,13 +1,13 @@
 """DPO (Rafailov et al. 2023, arXiv:2305.18290). The prompt is computed once for both replies."""
 
-import os
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.generative import GenerativeAlgorithm
 from lit_rl.errors import require, require_choice, require_positive
+from lit_rl.models.load import Source
 from lit_rl.objectives import bradley_terry_loss, ipo_loss
 from lit_rl.rewards.base import Rewards
 from lit_rl.types import MicroBatch
@@ -30,7 +30,7 @@ class DPO(GenerativeAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         beta: float = 0.1,

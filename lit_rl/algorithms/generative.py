@@ -1,18 +1,17 @@
 """Algorithms whose model is a policy: it can sample, be scored by rewards, and be compared with its start."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm, Evaluation
 from lit_rl.algorithms.metrics import label_metrics, response_metrics
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least
-from lit_rl.models.load import load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.models.text import Codec
 from lit_rl.rewards.base import Rewards
@@ -49,7 +48,7 @@ class GenerativeAlgorithm(Algorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         tokenizer: Any = None,
@@ -184,13 +183,29 @@ class GenerativeAlgorithm(Algorithm):
         if batch.prompts and self.samples_in_validation:
             result.samples += self.evaluation_samples(batch.prompts)
         if batch.prompts and batch.choices:
-            best = self.sequence_log_probs(batch.choices).view(len(batch.prompts), -1).argmax(1).tolist()
-            for prompt, columns, choice in zip(batch.prompts.prompts, batch.prompts.columns, best, strict=True):
-                prediction = self.labels[choice]
-                result.samples.append(
-                    {"prompt": prompt, "response": prediction, "prediction": prediction, "label": columns["label"]}
-                )
+            judged = zip(self._choose_labels(batch.prompts, batch.choices), batch.prompts.columns, strict=True)
+            result.samples += [sample | {"label": columns["label"]} for sample, columns in judged]
         return result
+
+    def predict(self, batch: Batch) -> list[Sample]:
+        if not batch.prompts:
+            return []
+        if batch.choices:
+            samples = self._choose_labels(batch.prompts, batch.choices)
+        else:
+            seed = self.seed, EVALUATION_STREAM
+            samples = self.respond(batch.prompts, self.eval_sampling, self.eval_samples, seed, self.guide())[1]
+        count = len(samples) // len(batch.prompts)
+        return [sample | {"origin": batch.prompts.origins[i // count]} for i, sample in enumerate(samples)]
+
+    def _choose_labels(self, prompts: Prompts, choices: Sequences) -> list[Sample]:
+        """The label whose reply is likeliest after each prompt, and each label's share of the probability."""
+        samples = []
+        shares = self.sequence_log_probs(choices).view(len(prompts), -1).softmax(1).tolist()
+        for prompt, row in zip(prompts.prompts, shares, strict=True):
+            best, probabilities = self.labels[row.index(max(row))], dict(zip(self.labels, row, strict=True))
+            samples.append({"prompt": prompt, "response": best, "prediction": best, "probabilities": probabilities})
+        return samples
 
     @property
     def labels(self) -> list[str]:
@@ -201,8 +216,12 @@ class GenerativeAlgorithm(Algorithm):
 
     def sequence_log_probs(self, rows: Sequences) -> Tensor:
         """`[N]`: each row's summed log-prob, at temperature 1."""
-        pieces = rows.split(self.micro_batch_size or ROWS_PER_CALL)
-        return torch.cat([self.policy.score(piece, self.policy(piece)).log_probs.sum(1) for piece in pieces])
+        result = torch.zeros(len(rows), device=rows.mask.device)
+        numbered = replace(rows, extras={"place": torch.arange(len(rows), device=result.device)})
+        for part in self.micro_batches(numbered):
+            for piece in part.split(ROWS_PER_CALL):
+                result[piece.extras["place"]] = self.policy.score(piece, self.policy(piece)).log_probs.sum(1)
+        return result
 
     def as_prompts(self, prompts: Sequence[Prompt], new_tokens: Sampling | None = None) -> Prompts:
         """Tokenise strings or chats, checking that each leaves room for its response."""

@@ -4,13 +4,13 @@ Unlike the paper, KL is exact by default; `kl_estimator="k3"` gives the publishe
 the ratio. As published, a token does not answer for the KL of later positions.
 """
 
-import os
 from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_choice, require_positive
+from lit_rl.models.load import Source
 from lit_rl.objectives import clipped_policy_loss, group_advantages, sequence_ratio
 from lit_rl.rewards.base import Rewards
 from lit_rl.types import OnlineBatch, Rollout
@@ -32,7 +32,7 @@ class GRPO(OnlineAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         group_size: int = 8,

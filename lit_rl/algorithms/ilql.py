@@ -5,7 +5,6 @@ is factored through the token embeddings (see `QHead`).
 """
 
 import copy
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +13,16 @@ from torch import Tensor, nn
 
 from lit_rl.algorithms.generative import EVALUATION_STREAM, GenerativeAlgorithm
 from lit_rl.algorithms.metrics import response_metrics
+from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least, require_choice
 from lit_rl.models.head import score_tokens
+from lit_rl.models.load import Source
 from lit_rl.models.value_heads import QHead, QKind, ValueHead
 from lit_rl.objectives import expectile_loss, td_targets
 from lit_rl.rewards.base import Rewards
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.sampler import Guide
-from lit_rl.types import MicroBatch, Prompt, Prompts, Sample
+from lit_rl.types import MicroBatch, Prompt, Prompts, Sample, Sequences
 
 
 class ILQL(GenerativeAlgorithm):
@@ -35,7 +36,7 @@ class ILQL(GenerativeAlgorithm):
         gamma: The discount per action.
         tau: The expectile that V learns. Towards 1, V follows the best actions in the data.
         cql_weight: The weight of the loss that lowers Q for actions that the data does not take.
-        lm_weight: The weight of the language-model loss.
+        lm_weight: The weight of the language-model loss. At 0 training does not compute it.
         lm_beta: Weights each token's language-model loss by exp(lm_beta · (Q − V)).
         target_rate: How far the target heads move towards the online ones.
         target_interval: Optimiser steps between those moves.
@@ -53,7 +54,7 @@ class ILQL(GenerativeAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         guidance: float = 4.0,
@@ -105,6 +106,12 @@ class ILQL(GenerativeAlgorithm):
         super().setup(stage)
         if self.logit_mask is None:
             self._use_mask(getattr(getattr(self.trainer, "datamodule", None), "logit_mask", None))
+
+    def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
+        if self.lm_weight or not torch.is_grad_enabled():
+            return super().forward_pass(rows, update)
+        unused = torch.zeros_like(rows.mask, dtype=torch.float32)  # The output head would be half of the step.
+        return MicroBatch(rows=rows, mask=rows.mask, log_probs=unused, hidden=self.policy(rows), **update.totals)
 
     def loss(self, batch: MicroBatch) -> Tensor:
         rows, hidden, embeddings = batch.rows, batch.hidden, self._embeddings

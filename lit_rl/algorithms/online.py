@@ -5,7 +5,6 @@ sampling temperature. Each rank samples its own prompts; the small parts of the 
 so that advantages, baselines and metrics see the global batch without any code for it.
 """
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,12 +12,13 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.generative import EVALUATION_STREAM, GenerativeAlgorithm
 from lit_rl.algorithms.metrics import response_metrics
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
+from lit_rl.models.load import Source
 from lit_rl.objectives import adapt_kl_coef, centre, clipped_policy_loss, later_kl, sampled_kl
 from lit_rl.rewards.base import Rewards
 from lit_rl.runs.ranks import gather
@@ -46,7 +46,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         group_size: int = 1,

@@ -4,16 +4,16 @@ Ziegler et al. 2019 put a sampled KL into each token's reward. Here a token's re
 next position, which that token led to, and each position's own KL is differentiated in the loss.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_at_least, require_positive
+from lit_rl.models.load import Source
 from lit_rl.models.value_heads import ValueHead
 from lit_rl.objectives import clipped_policy_loss, clipped_value_loss, gae, whiten
 from lit_rl.rewards.base import Rewards
@@ -38,7 +38,7 @@ class PPO(OnlineAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         update_epochs: int = 4,

@@ -1,12 +1,12 @@
 """REINFORCE (Williams 1992), with a mean reward as its baseline."""
 
-import os
 from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_choice
+from lit_rl.models.load import Source
 from lit_rl.objectives import centre
 from lit_rl.rewards.base import Rewards
 from lit_rl.types import Rollout
@@ -25,7 +25,7 @@ class REINFORCE(OnlineAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         baseline: Literal["batch", "running"] = "batch",

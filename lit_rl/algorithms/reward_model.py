@@ -1,22 +1,21 @@
 """A scalar reward, learnt from pairs, labels or scores."""
 
-import os
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics.functional import pearson_corrcoef
 from torchmetrics.functional.classification import binary_accuracy, binary_auroc
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_choice
-from lit_rl.models.load import load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Scorer
 from lit_rl.objectives import bradley_terry_loss
 from lit_rl.rewards.base import text_of
-from lit_rl.types import Prompt, Sample, ScoredBatch, Texts
+from lit_rl.types import Batch, Prompt, Sample, ScoredBatch, Texts
 
 
 class RewardModel(Algorithm):
@@ -42,7 +41,7 @@ class RewardModel(Algorithm):
 
     def __init__(
         self,
-        backbone: str | os.PathLike | nn.Module,
+        backbone: Source,
         *,
         tokenizer: Any = None,
         objective: Literal["pairs", "labels", "scores"] | None = None,
@@ -103,6 +102,16 @@ class RewardModel(Algorithm):
         return [
             dict(zip(("prompt", "response", "reward", "target"), row, strict=True))
             for row in zip(*columns, strict=True)
+        ]
+
+    def predict(self, batch: Batch) -> list[Sample]:
+        rows: Any = batch.rows
+        size = self.micro_batch_size
+        scored = [self.forward_pass(piece, Update(piece, 1, 1)) for piece in rows.split(size)] if rows else []
+        return [
+            {name: sample[name] for name in ("prompt", "response", "reward")} | {"origin": origin}
+            for piece in scored
+            for sample, origin in zip(self.describe(piece), piece.rows.origins, strict=True)
         ]
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:

@@ -4,13 +4,13 @@ The paper folds a sampled KL into the reward. Here each position's KL is differe
 charged for the KL after it: the same expected gradient, with less variance.
 """
 
-import os
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require
+from lit_rl.models.load import Source
 from lit_rl.objectives import leave_one_out
 from lit_rl.rewards.base import Rewards
 from lit_rl.types import Rollout
@@ -27,7 +27,7 @@ class RLOO(OnlineAlgorithm):
 
     def __init__(
         self,
-        policy: str | os.PathLike | nn.Module,
+        policy: Source,
         reward: Rewards | None = None,
         *,
         group_size: int = 4,

@@ -17,6 +17,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
+from lit_rl.algorithms.batching import by_length
 from lit_rl.errors import UsageError, require
 from lit_rl.runs.ranks import gather, total
 from lit_rl.types import Batch, Rows, Sample, Share
@@ -79,14 +80,11 @@ class Step(LightningModule):
         """Called after a batch's updates. Returns more `train/` metrics."""
         return {}
 
-    def micro_batches(self, rows: Rows, whole_groups: bool = True) -> list[Rows]:
+    def micro_batches(self, rows: Rows, whole_groups: bool = True) -> list[Any]:
         """Rows of similar length, so that little of the work goes on padding."""
         size, group = self.micro_batch_size or len(rows), rows.group_size
-        if size >= len(rows):
-            return [rows.trimmed()]
-        longest = rows.sizes.view(-1, group).amax(1).repeat_interleave(group)
         size = max(size // group, 1) * group if whole_groups else size
-        return rows.select(longest.argsort(descending=True, stable=True)).split(size)
+        return [piece for part in by_length(rows) for piece in part.split(size)]
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:

@@ -16,6 +16,8 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from lit_rl.errors import UsageError, require, require_choice
 
+# PathLike comes last, or the command line would take a `class_path` entry for a path.
+Source = str | torch.nn.Module | os.PathLike
 DTYPES = {
     "float32": torch.float32,
     "fp32": torch.float32,
@@ -125,6 +127,14 @@ def load_model(
             module.support_avx512bf16_for_cpu = False
     fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part)
     return _with_lora(Loaded(model, name, fingerprint, untrained), lora)
+
+
+def load_encoder(source: Source) -> Any:
+    """A model without a head, in fp32 and eval mode."""
+    if isinstance(source, torch.nn.Module):
+        return source.eval()
+    with _explained("model", name := resolve_name(source)):
+        return transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
 
 
 def blank_model(folder: str, classifier: bool, trust_remote_code: bool) -> Any:

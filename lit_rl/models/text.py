@@ -48,13 +48,13 @@ class Codec:
             turns = ["".join(turns)]
         return [token for part in self._plain_segments(turns) for token in part]
 
-    def dialogue_ids(self, turns: Sequence[Any]) -> list[list[int]]:
-        """Ids that alternate prompt, output, prompt, output. The last ends in a stop token."""
+    def dialogue_ids(self, turns: Sequence[Any], stop: bool = True) -> list[list[int]]:
+        """Ids that alternate prompt, output, prompt, output. With `stop`, the last ends in a stop token."""
         if not isinstance(turns[0], dict):
             parts = self._plain_segments(turns)
         else:
             parts = self._segments(self._chat_texts(list(turns)), special=False)
-        if not (parts[-1] and parts[-1][-1] in self.stop_ids):
+        if stop and not (parts[-1] and parts[-1][-1] in self.stop_ids):
             parts[-1] = parts[-1] + self.stop_ids[:1]
         return parts
 

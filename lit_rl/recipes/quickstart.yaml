@@ -14,7 +14,7 @@ model:
     eval_samples: 8
     group_size: 4
     lr: 4.0e-5
-    kl_coef: 0.05
+    kl_coef: 0.02
 data:
   class_path: TextDataModule
   init_args:

@@ -3,9 +3,9 @@ model:
   class_path: ILQL
   init_args:
     policy:
-      class_path: lit_rl.datamodules.randomwalks.walk_policy
+      class_path: lit_rl.datamodules.walk_policy
     tokenizer:
-      class_path: lit_rl.datamodules.randomwalks.walk_tokenizer
+      class_path: lit_rl.datamodules.walk_tokenizer
     sampling:
       max_new_tokens: 9
       top_k: 20

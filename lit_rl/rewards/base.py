@@ -25,6 +25,7 @@ class Reward:
     function: RewardFunction | None = None
     name: str = ""
     weight: float = 1.0
+    needs: tuple[str, ...] = ()  # columns that it reads through **kwargs, to be checked before training
 
     def __init__(self, function: RewardFunction | None = None, name: str | None = None, weight: float = 1.0) -> None:
         if function is not None:
@@ -55,3 +56,7 @@ Rewards = list[Reward | RewardFunction] | Reward | RewardFunction
 def text_of(value: Any) -> str:
     """A string as it is, or the content of the last of some messages."""
     return value if isinstance(value, str) else value[-1]["content"]
+
+
+def column_of(columns: dict[str, Any], name: str) -> list[Any]:
+    return {key.lower(): values for key, values in columns.items()}[name.lower()]

@@ -1,13 +1,13 @@
-import os
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lit_rl.errors import UsageError, require, require_at_least
-from lit_rl.models.load import load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Scorer
-from lit_rl.rewards.base import Reward, text_of
+from lit_rl.rewards.base import Reward, column_of, text_of
+from lit_rl.rewards.comparing import normalised
 from lit_rl.runs.manifest import read_manifest
 
 
@@ -50,7 +50,7 @@ class Classifier(Reward):
 
     def __init__(
         self,
-        model: str | os.PathLike | nn.Module,
+        model: Source,
         label: str | int | None = None,
         *,
         reads: Reads | None = None,
@@ -85,3 +85,48 @@ def class_index(scorer: Scorer, label: str | int | None) -> int:
         if found := [i for i in names if matches(i)]:
             return found[0]
     raise UsageError(f"The classifier's classes are {', '.join(names.values())}, but label is {label!r}. Name one.")
+
+
+class LabelConsistency(Reward):
+    """1 if a classifier gives the response the row's label, and 0 otherwise.
+
+    Args:
+        model: A hub name, a folder or a transformers classifier.
+        column: The column with each row's class, by name or index. None takes the classifier's own class for
+            the prompt, which needs no labels.
+        tokenizer: By default the model's.
+        batch_size: Texts per forward pass.
+        name: The name in the metrics.
+        weight: Its factor in the sum.
+    """
+
+    def __init__(
+        self,
+        model: Source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        column: str | None = "label",
+        *,
+        tokenizer: Any = None,
+        batch_size: int = 32,
+        name: str = "label",
+        weight: float = 1.0,
+    ) -> None:
+        super().__init__(name=name, weight=weight)
+        require_at_least(1, batch_size=batch_size)
+        self.scorer, self.batch_size = load_scorer(model, tokenizer, "completion", None, False), batch_size
+        require(self.scorer.core.config.num_labels > 1, "LabelConsistency needs a classifier with several classes.")
+        self.needs = () if column is None else (column,)
+
+    def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | None]:
+        wanted: list[Any]
+        if self.needs:
+            labels = column_of(columns, self.needs[0])
+            wanted = [None if label is None else class_index(self.scorer, label) for label in labels]
+        else:
+            wanted = self._classes(prompts)
+        return [None if b is None else float(a == b) for a, b in zip(self._classes(completions), wanted, strict=True)]
+
+    def _classes(self, values: list[Any]) -> list[int]:
+        texts = [normalised(text_of(value)) for value in values]
+        distinct = list(dict.fromkeys(texts))
+        classes = self.scorer.logits([""] * len(distinct), distinct, self.batch_size).argmax(1).tolist()
+        return [classes[distinct.index(text)] for text in texts]

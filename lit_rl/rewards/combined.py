@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lit_rl.errors import RewardError, require
+from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.base import Reward, Rewards
 from lit_rl.types import Prompt
 
@@ -45,18 +45,22 @@ class WeightedSum:
         for reward in self.parts.values():
             reward.to(device)
 
-    def check_columns(self, columns: Collection[str]) -> None:
-        """Refuse a reward that needs something the data lacks, without calling it."""
+    def missing_columns(self, columns: Collection[str]) -> dict[str, str]:
+        """Each reward that needs something which the data lacks, and what. No reward is called."""
         available = {name.lower() for name in (*STANDARD_INPUTS, *columns)}
-        for name, reward in self.parts.items():
-            named, _ = _parameters(reward)
-            needed = [key for key, required in named.items() if required] + list(getattr(reward, "needs", ()))
-            for key in needed:
-                require(
-                    key.lower() in available,
-                    f"The reward {name} needs `{key}`, but the data has no such column. A reward can take: "
-                    f"{', '.join(sorted({*STANDARD_INPUTS, *columns}))}.",
-                )
+        return {
+            name: key
+            for name, reward in self.parts.items()
+            for key in (*(key for key, required in _parameters(reward)[0].items() if required), *reward.needs)
+            if key.lower() not in available
+        }
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        for name, key in self.missing_columns(columns).items():
+            raise UsageError(
+                f"The reward {name} needs `{key}`, but the data has no such column. A reward can take: "
+                f"{', '.join(sorted({*STANDARD_INPUTS, *columns}))}."
+            )
 
     @torch.no_grad()
     def __call__(

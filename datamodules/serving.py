@@ -1,0 +1,101 @@
+"""Serves prepared splits to the Trainer, and knows which row training has reached."""
+
+import warnings
+from typing import Any
+
+from lightning import LightningDataModule
+
+from lit_rl.datamodules.loader import Loader, Position
+from lit_rl.datamodules.store import Split
+from lit_rl.errors import require
+from lit_rl.runs.ranks import gather
+
+
+class Serving(LightningDataModule):
+    def __init__(self, batch_size: int, shuffle: bool, seed: int) -> None:
+        super().__init__()
+        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
+        self.splits: dict[str, dict[str, Split]] = {}
+        self._anchor = 0, Position()  # a step, and where the data stood before it
+        self._saved: dict[str, Any] = {}
+
+    def prepare_for(self, module: Any, stage: str) -> None:
+        """Fill `splits` with what `module` needs for this stage."""
+        raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        if self.trainer.global_step == 0:
+            self._anchor = 0, Position()
+        gather(self.trainer, lambda: self.prepare_for(self.module, stage))
+
+    @property
+    def module(self) -> Any:
+        require(self.trainer, "A data module gets its tokenizer from the model. Pass both to the Trainer.")
+        return self.trainer and self.trainer.lightning_module
+
+    def _loaders(self, split: str, **options: Any) -> list[Loader]:
+        assert self.trainer is not None
+        if self.module.view == "scored" and (train := self.splits.get("train")):
+            options["standardise"] = train[""].summary.score_mean, train[""].summary.score_std or 1.0
+        ranks = self.trainer.global_rank, self.trainer.world_size
+        return [Loader(part, self.batch_size, *ranks, name, **options) for name, part in self.splits[split].items()]
+
+    def train_dataloader(self) -> Any:
+        return self._loaders("train", seed=self.seed if self.shuffle else None, position=self._position)[0]
+
+    def val_dataloader(self) -> Any:
+        return self._loaders("validation")
+
+    def test_dataloader(self) -> Any:
+        return self._loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._loaders("predict")
+
+    def _batches_per_epoch(self) -> int:
+        assert self.trainer is not None
+        limit, batches = self.trainer.limit_train_batches, len(self.train_dataloader())
+        return max(min(limit, batches) if isinstance(limit, int) else int(limit * batches), 1)
+
+    def _batch_number(self, row: int) -> int:
+        """Counted back from the epoch's end, so that the epoch ends on its last row at any batch size."""
+        loader = self.train_dataloader()
+        return len(loader) - loader.batches_from(row)
+
+    def _position(self) -> Position:
+        assert self.trainer is not None
+        step, (epoch, row) = self._anchor
+        taken, size = self.trainer.global_step - step, self.train_dataloader().global_size
+        epochs, batch = divmod(self._batch_number(row) + taken, self._batches_per_epoch())
+        return Position(epoch + epochs, batch * size) if epochs else Position(epoch, row + taken * size)
+
+    def state_dict(self) -> dict[str, Any]:
+        if "train" not in self.splits:
+            return {}
+        loader = self.train_dataloader()
+        order = f"{loader.split.digest}:{loader.seed}"
+        return {"position": list(self._position()), "global_batch": loader.global_size, "data": order}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def resume_from(self, step: int) -> tuple[int, int]:
+        """Go on from the loaded position at `step`. Returns the epoch and the batch within it."""
+        saved, self._saved, now = self._saved, {}, self.state_dict()
+        epoch, row = saved.get("position", (0, 0))
+        if saved.get("data") != now["data"]:
+            warnings.warn(
+                f"The training data or its order has changed since the checkpoint. Going on from row {row}.",
+                stacklevel=1,
+            )
+        if saved and saved["global_batch"] != now["global_batch"]:
+            warnings.warn(
+                f"The global batch has changed from {saved['global_batch']} to {now['global_batch']} rows. Going on "
+                f"from row {row}, but the run will differ from an uninterrupted one.",
+                stacklevel=1,
+            )
+        if self._batch_number(row) >= self._batches_per_epoch():
+            epoch, row = epoch + 1, 0
+        self._anchor = step, Position(epoch, row)
+        return epoch, self._batch_number(row)

@@ -1,0 +1,43 @@
+# Paraphrase SST sentences for data augmentation, with REINFORCE on an encoder-decoder model.
+model:
+  class_path: REINFORCE
+  init_args:
+    policy: google/flan-t5-small  # published: facebook/bart-base, with prompt_template "{prompt}"
+    freeze_encoder: true
+    reward:
+      - class_path: EmbeddingSimilarity
+      - class_path: Coverage
+        init_args: {weight: 0.7}
+      - class_path: LabelConsistency
+        init_args: {weight: 0.3}
+      - class_path: CopyPenalty
+        init_args: {weight: 0.5}
+    sampling:
+      max_new_tokens: 64
+      min_new_tokens: 3
+      max_length_ratio: 1.3
+      temperature: 0.7
+      top_k: 200
+    eval_sampling:
+      max_new_tokens: 64
+      min_new_tokens: 3
+      max_length_ratio: 1.3
+      temperature: 0
+    group_size: 4
+    lr: 3.0e-4
+    kl_coef: 0.01
+    kl_estimator: k1
+data:
+  class_path: SSTDataModule
+  init_args:
+    prompt_template: "Paraphrase this sentence: {prompt}"
+    min_words: 6
+    batch_size: 8
+    max_validation_rows: 200
+trainer:
+  default_root_dir: runs/sst_paraphrase
+  max_steps: 220
+  gradient_clip_val: 1.0
+  num_sanity_val_steps: -1
+  check_val_every_n_epoch: null
+  val_check_interval: 220
