@@ -44,10 +44,11 @@ class SampleLogger(Recorder):
         samples = read_rows(self.folder(trainer) / SAMPLES)
         pairs = early_and_late(samples, self.show, getattr(pl_module, "guidance", None))
         if pairs:
+            pairs = [pair for pair in pairs if [s["step"] for s in pair] == [s["step"] for s in pairs[0]]]
             rows = [(a["prompt"], a["response"], a["reward"], b["response"], b["reward"]) for a, b in pairs]
             before, after = (sample["step"] for sample in pairs[0])
             header = "Prompt", f"Before (step {before})", "Reward", f"After (step {after})", "Reward"
-            show_table("Validation samples", header, rows)
+            show_table("Samples", header, rows)
 
 
 def first_of_each(samples: list[Sample], limit: int) -> list[Sample]:

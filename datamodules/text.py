@@ -86,9 +86,7 @@ class TextDataModule(Serving):
         require(0 <= validation_fraction < 1, "validation_fraction must be from 0 to below 1.")
         require(delimiter is None or len(delimiter) == 1, f"delimiter must be one character, not {delimiter!r}.")
         if prompt_template is not None:
-            require(
-                not as_chat and system_prompt is None, "prompt_template frames plain prompts, not chats. Remove one."
-            )
+            require(not as_chat and system_prompt is None, "A chat takes no prompt_template. Remove it.")
             check_template("prompt_template", prompt_template, ("prompt", "bos", "eos"))
         self.sources = {"train": reusable(train), "validation": reusable(validation), "test": reusable(test)}
         self.sources["predict"] = reusable(predict)

@@ -50,7 +50,7 @@ class Tokenising:
         view = self.module.view
         record: Record = {"cut": False}
         if self.split == "predict" and view == "texts":
-            require(example.reply is not None, "A reward model scores outputs, and there is none. Add a `completion`.")
+            require(example.reply is not None, "There is no output to score. Add a `completion`.")
             return self._texts(replace(example, score=0))
         if view != "prompts" and self.split != "predict":
             # A validation row that can be sampled from need not also give a loss.

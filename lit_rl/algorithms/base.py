@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -19,7 +20,7 @@ from lit_rl.runs import checkpoint as checkpoints
 from lit_rl.runs import resume
 from lit_rl.runs.export import export
 from lit_rl.runs.manifest import constructor_arguments
-from lit_rl.runs.ranks import gather, on_first_rank, total
+from lit_rl.runs.ranks import gather, on_first_rank, total, with_weights
 from lit_rl.types import Batch, Sample, View
 
 
@@ -146,9 +147,11 @@ class Algorithm(Step):
         return means
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluations.setdefault(dataloader_idx, []).extend(self._on_all_ranks(lambda: self.evaluate(batch)))
+
+    def _on_all_ranks(self, evaluate: Callable[[], Any]) -> list[Any]:
         with self.timed("evaluation"):
-            parts = gather(self.trainer, lambda: self.evaluate(batch))
-        self._evaluations.setdefault(dataloader_idx, []).extend(parts)
+            return with_weights(self.trainer, lambda: gather(self.trainer, evaluate))
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
@@ -159,8 +162,7 @@ class Algorithm(Step):
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Sample]:
         """The samples of all ranks, in the order of the rows."""
-        with self.timed("evaluation"):
-            return [sample for part in gather(self.trainer, lambda: self.predict(batch)) for sample in part]
+        return [sample for part in self._on_all_ranks(lambda: self.predict(batch)) for sample in part]
 
     def on_validation_epoch_end(self) -> None:
         self._report_evaluation("val", self.trainer.val_dataloaders)
@@ -224,6 +226,7 @@ class Algorithm(Step):
             merge: Fold a LoRA adapter into the weights, instead of saving the adapter alone.
             dtype: The type of the saved weights; by default fp32.
         """
+        require(not self.network.sharded, "A sharded model cannot be exported. Export after fit, or from a checkpoint.")
         if self._trainer is None or self.trainer.is_global_zero:
             export(self, folder, merge, dtype)
 

@@ -4,18 +4,16 @@ import warnings
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
-from lit_rl.errors import require
+from lit_rl.errors import UsageError, require
 from lit_rl.models.network import Network
+from lit_rl.runs.fsdp import FSDP2Strategy
 
 
 def check_trainer(trainer: Trainer, network: Network, stage: str) -> None:
-    strategy, precision = trainer.strategy, str(trainer.precision)
-    require(
-        isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
-        f"lit_rl does not support {type(strategy).__name__}. Use strategy='ddp'.",
-    )
+    _check_strategy(trainer, network)
+    precision = str(trainer.precision)
     require(
         precision in ("32-true", "bf16-mixed", "16-mixed"),
         f"precision={precision!r} is not supported: weights that train stay in fp32, or small updates would "
@@ -26,8 +24,27 @@ def check_trainer(trainer: Trainer, network: Network, stage: str) -> None:
     if stage == "fit" and (factor := trainer.accumulate_grad_batches) != 1:
         size = getattr(getattr(trainer, "datamodule", None), "batch_size", 1)
         sequences = size * getattr(trainer.lightning_module, "group_size", 1)
-        require(
-            False,
+        raise UsageError(
             f"accumulate_grad_batches={factor} is not supported. For the same effect, set the data's "
-            f"batch_size={size * factor} and the model's micro_batch_size={sequences}.",
+            f"batch_size={size * factor} and the model's micro_batch_size={sequences}."
         )
+
+
+def _check_strategy(trainer: Trainer, network: Network) -> None:
+    strategy = trainer.strategy
+    if type(strategy) is ModelParallelStrategy:
+        require(
+            strategy.device_mesh["tensor_parallel"].size() == 1,
+            "lit_rl does not support tensor parallelism, which is ModelParallelStrategy's default. "
+            "Use strategy='fsdp2'.",
+        )
+        strategy.__class__ = FSDP2Strategy  # The same settings, with the sharding that it leaves to its user.
+    if isinstance(strategy, FSDP2Strategy):
+        require(trainer.precision != "16-mixed", "fsdp2 has no gradient scaler. Use precision='bf16-mixed'.")
+        quantised = any(hasattr(layer, "quant_state") for layer in network.modules())
+        require(not quantised, "4-bit weights cannot be sharded. Use strategy='ddp', or leave `quantize` out.")
+        return
+    require(
+        isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),
+        f"lit_rl does not support {type(strategy).__name__}. Use strategy='ddp', or 'fsdp2' to shard the model.",
+    )

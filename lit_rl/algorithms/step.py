@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch import Tensor
 
 from lit_rl.algorithms.batching import by_length
 from lit_rl.errors import UsageError, require
-from lit_rl.runs.ranks import gather, total
+from lit_rl.runs.ranks import gather, is_sharded, total, with_weights
+from lit_rl.runs.shards import whole
 from lit_rl.types import Batch, Rows, Sample, Share
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -52,6 +54,7 @@ class Step(LightningModule):
         self._skips_in_a_row = 0
         self._updates: Iterable[Update] = ()
         self._current: tuple[Rows | None, Update, bool] | None = None
+        self._stand_in: Rows | None = None
         self._shares: dict[str, Any] = defaultdict(float)
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -109,7 +112,7 @@ class Step(LightningModule):
         self.samples = []
         self._seconds.clear()
         with self.timed("step"), torch.no_grad(), self.trainer.precision_plugin.forward_context():
-            self._updates = self.plan(batch)
+            self._updates = with_weights(self.trainer, lambda: self.plan(batch))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         assert self._current is not None
@@ -120,10 +123,12 @@ class Step(LightningModule):
             loss = self.loss(micro_batch)
             for name, share in (micro_batch.metrics | {"loss": loss.detach()}).items():
                 self._shares[name] += share
-        if last and self.trainer.world_size > 1:
+        elif self._stand_in is not None:
+            loss = 0 * self.loss(self.forward_pass(self._stand_in, update))
+        if last and self.trainer.world_size > 1 and not is_sharded(self.trainer):
             # DDP waits for a gradient of every parameter, even from a rank with no rows.
             loss = loss + sum(p.flatten()[:0].sum() for p in self.parameters() if p.requires_grad)
-        return loss * self.trainer.world_size  # DDP averages over ranks what we mean to add up.
+        return loss * self.trainer.world_size  # The ranks' gradients are averaged, where we mean to add them up.
 
     def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Lightning would clear the gradients between micro-batches."""
@@ -145,7 +150,7 @@ class Step(LightningModule):
                 self.zero_grad()
                 if not wanted:
                     break
-        self._updates, self._current = (), None
+        self._updates, self._current, self._stand_in = (), None, None
         metrics = {name: fmean(values) for name, values in history.items()} | self.finish_batch()
         metrics |= {"updates": applied, "skipped_updates": self.skipped_updates}
         metrics["lr"] = optimizer.param_groups[0]["lr"]
@@ -166,10 +171,15 @@ class Step(LightningModule):
     def _accumulate(self, update: Update, closure: Callable[[], Any]) -> dict[str, float]:
         """Leave the update's whole gradient on the parameters, and return its global metrics."""
         self._shares.clear()
-        pieces: list[Any] = self.micro_batches(update.rows) if update.rows else [None]
+        pieces: list[Any] = self.micro_batches(update.rows) if update.rows else []
+        passes, self._stand_in = max(len(pieces), 1), None
+        if is_sharded(self.trainer):  # Every rank must make as many backward passes, if need be on a borrowed row.
+            spare = pieces[-1].select(slice(pieces[-1].group_size)).trimmed().to("cpu") if pieces else None
+            counts, spares = zip(*gather(self.trainer, lambda: (len(pieces), spare)), strict=True)
+            passes, self._stand_in = max(counts), next(filter(None, spares)).to(self.device)
         unsynchronised = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
-        for piece in pieces:
-            last = piece is pieces[-1]
+        for number, piece in zip_longest(range(passes), pieces):
+            last = number + 1 == passes
             self._current = piece, update, last
             with nullcontext() if last else unsynchronised():
                 closure()
@@ -179,7 +189,7 @@ class Step(LightningModule):
         """Step, unless the gradient is not finite. It is already synchronised, so all ranks agree."""
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         scale = scaler.get_scale() if scaler else 1.0
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])
+        norm = whole(torch.nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None]))
         finite = bool(norm.isfinite())
         if finite or scaler:  # A scaler skips the step itself, and lowers its scale.
             optimizer.step(closure=lambda: norm)

@@ -6,12 +6,13 @@ from typing import Any
 from lightning import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 
 import lit_rl.datamodules  # Importing a class lets it go by its short name.
 import lit_rl.rewards  # noqa: F401
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar
+from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar, WandbTables
 from lit_rl.cli.arguments import ALIASES, STORED, complete
 from lit_rl.cli.quiet import quieten
 from lit_rl.cli.run_folder import RunFolder
@@ -121,7 +122,18 @@ class App(LightningCLI):
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             defaults.append(StepProgressBar())
         callbacks += [new for new in defaults if not any(isinstance(c, type(new)) for c in callbacks)]
-        return self.trainer_class(**settings | {"callbacks": callbacks})
+        trainer = self.trainer_class(**settings | {"callbacks": callbacks})
+        self._prepare_wandb(trainer, callbacks)
+        return trainer
+
+    def _prepare_wandb(self, trainer: Trainer, callbacks: list[Callback]) -> None:
+        """Lightning starts its loggers before any callback can speak, and before it reads the checkpoint."""
+        tables = next((callback for callback in callbacks if isinstance(callback, WandbTables)), WandbTables())
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                if self.command == "fit" and self.checkpoint is not None:
+                    tables.run_id = read_checkpoint(self.checkpoint)["callbacks"].get(tables.state_key, {}).get("id")
+                tables.prepare(logger)
 
     def run(self) -> None:
         if self.command != "fit":

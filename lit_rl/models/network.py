@@ -19,7 +19,7 @@ class Network(nn.Module):
         super().__init__()
         self.model = loaded.model
         self.source, self.fingerprint = loaded.source, loaded.fingerprint
-        self.frozen_dtype = dtype
+        self.frozen_dtype, self.sharded = dtype, False
         self.checkpoints_activations = activation_checkpointing
         if activation_checkpointing:
             require(
@@ -53,11 +53,20 @@ class Network(nn.Module):
                             setattr(layer, name, 0.0)
         return self
 
+    def prepare_to_shard(self) -> None:
+        require(layer_stacks(self), f"{type(self.core).__name__} has no list of layers to shard. Use strategy='ddp'.")
+
     def autocast(self) -> AbstractContextManager[Any]:
         """Lets fp32 layers work beside frozen ones of a narrower type."""
         if self.frozen_dtype == torch.float32 or torch.is_autocast_enabled(self.device.type):
             return nullcontext()
         return torch.autocast(self.device.type, self.frozen_dtype, cache_enabled=False)
+
+
+def layer_stacks(module: nn.Module) -> list[nn.ModuleList]:
+    """Each list of transformer layers: one in a causal model, two in an encoder-decoder model."""
+    lists = [part for part in module.modules() if isinstance(part, nn.ModuleList) and len(part)]
+    return [layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)]
 
 
 def align_left(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

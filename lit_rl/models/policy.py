@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from lit_rl.errors import require
 from lit_rl.models.head import Head, LinearHead, OpaqueHead, TokenScores, score_tokens
 from lit_rl.models.load import Loaded, set_precision
-from lit_rl.models.network import Network, align_left
+from lit_rl.models.network import Network, align_left, layer_stacks
 from lit_rl.models.probe import Shortcuts, probe
 from lit_rl.types import Rows, Sequences
 
@@ -81,11 +81,20 @@ class Policy(Network):
         layer = self.core.get_output_embeddings()
         if self.shortcuts.linear_head:
             return LinearHead(layer.weight, layer.bias)
-        return OpaqueHead(self.own_logits, list(layer.parameters()), self.shortcuts.logits)
+        return OpaqueHead(
+            partial(self.own_logits, alone=self.shortcuts.head_alone), list(layer.parameters()), self.shortcuts.logits
+        )
 
     @property
     def width(self) -> int:
         return self.core.get_output_embeddings().weight.shape[1]
+
+    def prepare_to_shard(self) -> None:
+        super().prepare_to_shard()
+        require(
+            self.shortcuts.linear_head or self.shortcuts.head_alone,
+            f"The output head of {type(self.core).__name__} cannot run without its layers. Use strategy='ddp'.",
+        )
 
     def frozen_copy(self) -> "Policy":
         """This policy as it is now. Whatever does not train is shared, so a LoRA policy's copy is small."""
@@ -117,7 +126,8 @@ class Policy(Network):
         shares = (
             len(rows.distinct_prompts()[0]) < len(rows)
             and self.shortcuts.shared_prompts
-            and not (self.checkpoints_activations and torch.is_grad_enabled())  # It would drop the cache.
+            # A checkpointed layer drops the cache, and sharded ranks must all make the same backward passes.
+            and not ((self.checkpoints_activations or self.sharded) and torch.is_grad_enabled())
             and not self.overflows(rows.prompt_ids.shape[1], rows.mask.shape[1])
         )
         return self.shared_rows(rows) if shares else self.separate_rows(rows)
@@ -190,14 +200,24 @@ class Policy(Network):
             output = self.core(**inputs, return_dict=True)
         return captured[0], getattr(output, str(self.cache_argument), None)
 
-    def own_logits(self, hidden: Tensor) -> Tensor:
-        """The model's own head with whatever follows it: run one token, and swap `hidden` in at the head."""
+    def own_logits(self, hidden: Tensor, alone: bool = False) -> Tensor:
+        """The model's own head with whatever follows it: run one token, and swap `hidden` in at the head.
+
+        What the layers make of that token is thrown away, so `alone` skips them.
+        """
         token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
         inputs = {"input_ids": token, "attention_mask": torch.ones_like(token)}
         if self.has_encoder:
             inputs["decoder_input_ids"] = token
-        with self._head_input(hidden[None]), self.autocast():
-            return self.core(**inputs, use_cache=False, return_dict=True).logits[0]
+        stacks = {stack: stack._modules for stack in layer_stacks(self)} if alone else {}
+        try:
+            for stack in stacks:
+                stack._modules = {}
+            with self._head_input(hidden[None]), self.autocast():
+                return self.core(**inputs, use_cache=False, return_dict=True).logits[0]
+        finally:
+            for stack, layers in stacks.items():
+                stack._modules = layers
 
     @contextmanager
     def _head_input(self, replacement: Tensor | None) -> Iterator[list[Tensor]]:

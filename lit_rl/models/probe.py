@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class Shortcuts(NamedTuple):
     logits: int
     linear_head: bool
+    head_alone: bool
     cached_decoding: bool
     shared_prompts: bool
 
@@ -63,6 +64,7 @@ def probe(policy: "Policy") -> Shortcuts:
         layer, logits = policy.core.get_output_embeddings(), policy.own_logits(loud)
         with policy.autocast():
             linear = type(layer) is nn.Linear and torch.equal(layer(loud).float(), logits.float())
+        alone = not linear and agrees(lambda: policy.own_logits(loud, alone=True), logits)
         cached = policy.cache_argument is not None and agrees(decoded, plain)
         shares = cached and not policy.has_encoder and agrees(shared, plain)
-    return Shortcuts(logits.shape[1], linear, cached, shares)
+    return Shortcuts(logits.shape[1], linear, alone, cached, shares)

@@ -22,8 +22,8 @@ data:
     batch_size: 32
 trainer:
   default_root_dir: runs/imdb_ppo
-  max_steps: 60
+  max_steps: 40
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
-  val_check_interval: 60
+  val_check_interval: 40

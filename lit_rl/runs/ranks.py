@@ -20,6 +20,8 @@ def gather(trainer: Trainer, compute: Callable[[], T]) -> list[T]:
         result = compute()
     except Exception as error:
         failure = error
+    if (shards := getattr(trainer.strategy, "shards", None)) is not None:
+        shards.serve()
     kind = next((kind for kind in (RewardError, UsageError) if isinstance(failure, kind)), RuntimeError)
     message = f"{type(failure).__name__}: {failure}" if kind is RuntimeError else str(failure)
     outcomes: list[Any] = [None] * trainer.world_size
@@ -30,6 +32,16 @@ def gather(trainer: Trainer, compute: Callable[[], T]) -> list[T]:
         if reported:
             raise reported[0](f"On rank {rank}: {reported[1]}")
     return [result for result, _ in outcomes]
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "shards", None) is not None
+
+
+def with_weights(trainer: Trainer, action: Callable[[], T]) -> T:
+    """Run something that uses the module's weights, which a sharding strategy must first gather."""
+    strategy: Any = trainer.strategy
+    return strategy.with_weights(action) if is_sharded(trainer) else action()
 
 
 def on_first_rank(trainer: Trainer, action: Callable[[], T]) -> T:

@@ -1,0 +1,111 @@
+"""`lit-rl predict`: responses to a file or to typed prompts, each with its reward."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lit_rl.cli.app import App
+from lit_rl.datamodules.sources import read_source
+from lit_rl.errors import require, require_at_least
+from lit_rl.runs.folder import json_line, replacing, writing
+from lit_rl.terminal import as_text, show, show_table
+from lit_rl.types import Sample
+
+SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
+
+
+class Predict(App):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--prompts", nargs="+", help="Prompts, typed here.")
+        parser.add_argument("--input", help="A file of rows. By default the data's test or validation rows.")
+        parser.add_argument("--output", help="A JSON Lines file to write, with the input's columns and order.")
+        parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
+        parser.add_argument("--best", action="store_true", help="Keep only each prompt's highest reward.")
+        parser.add_argument(
+            "--sampling", type=dict, default={}, help="Changes to eval_sampling, as in --sampling.num_beams 5."
+        )
+
+    def before_instantiate_classes(self) -> None:
+        super().before_instantiate_classes()
+        config = self.config
+        require_at_least(1, candidates=config["candidates"])
+        require(not (config["prompts"] and config["input"]), "Give --prompts or --input, but not both.")
+        if config["output"]:
+            output = Path(config["output"]).expanduser()
+            same = config["input"] and output.resolve() == Path(config["input"]).expanduser().resolve()
+            require(not same and not output.is_dir(), f"--output {output} must name a new file.")
+            with writing(output):  # Better to learn of a bad folder before the work than after it.
+                pass
+
+    def run(self) -> None:
+        config, module, data = self.config, self.model, self.datamodule
+        if config["prompts"] or config["input"]:
+            data.sources["predict"] = config["prompts"] or config["input"]
+        require(data.predict_source()[0] is not None, "There is nothing to predict on. Give --prompts or --input.")
+        data.prepare_for(module, "predict")
+        if module.view != "texts":
+            self._set_sampling(module, data.splits["predict"][""].summary.columns)
+        batches = self.trainer.predict(module, datamodule=data, return_predictions=True)
+        if not self.trainer.is_global_zero:
+            return
+        samples = (sample for batch in batches or () for sample in batch)
+        groups = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
+        if config["best"]:
+            groups = [[max(group, key=lambda s: (s.get("reward") is not None, s.get("reward")))] for group in groups]
+        if config["output"]:
+            with replacing(Path(config["output"]).expanduser()) as file:
+                file.writelines(map(json_line, self._output_rows(groups)))
+        _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
+        if config["output"]:
+            show(f"Wrote {sum(map(len, groups))} rows to {config['output']}")
+
+    def _set_sampling(self, module: Any, columns: list[str]) -> None:
+        count = module.eval_samples = self.config["candidates"]
+        sampling = module.eval_sampling = module.eval_sampling.changed(**self.config["sampling"])
+        require(
+            count == 1 or sampling.temperature > 0 or sampling.num_beams > 1,
+            "At temperature 0 every candidate would be the same. Set --sampling.temperature or --sampling.num_beams.",
+        )
+        for name, column in module.reward.missing_columns(columns).items():
+            rank_zero_warn(f"The reward {name} needs `{column}`, which these rows lack, so it is left out.")
+            del module.reward.parts[name]
+        require(module.reward or not self.config["best"], "--best needs a reward to choose by. Give --model.reward.")
+
+    def _output_rows(self, groups: list[list[Sample]]) -> Iterator[dict[str, Any]]:
+        data = self.datamodule
+        by_origin = {group[0]["origin"]: group for group in groups}
+        for origin, row in read_source(*data.predict_source(), data.encoding, data.delimiter):
+            row = dict(row) if isinstance(row, Mapping) else {"prompt": row}
+            for sample in by_origin.get(origin, ()):
+                names = ["prediction", "probabilities"] if "prediction" in sample else ["response", "reward", "rewards"]
+                result = dict(row)
+                for name in names[1:2] if self.model.view == "texts" else names:
+                    key = name
+                    while key in result:  # The input's own column stays as it is.
+                        key = f"new_{key}"
+                    result[key] = sample[name]
+                yield result
+
+
+def _show(groups: list[list[Sample]], limit: int) -> None:
+    def rewards(samples: list[Sample]) -> list[float]:
+        return [sample["reward"] for sample in samples if sample.get("reward") is not None]
+
+    for group in groups[:limit]:
+        rows = [[sample["response"], sample.get("reward")] for sample in group]
+        rows += [["Mean", fmean(rewards(group))]] if len(rewards(group)) > 1 else []
+        width = 2 if rewards(group) else 1
+        show(as_text(group[0]["prompt"]))
+        show_table("", ["Response", "Reward"][:width], [row[:width] for row in rows])
+    if scores := rewards([sample for group in groups for sample in group]):
+        show(f"Mean reward: {fmean(scores):.3f} over {len(scores)} responses")
+
+
+def run(command: str, args: list[str]) -> None:
+    Predict(command, args)

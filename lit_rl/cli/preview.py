@@ -1,0 +1,95 @@
+"""`lit-rl preview`: the rows as the model will see them, and one rollout. Nothing is trained or written."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.cli import LightningArgumentParser
+from rich.text import Text
+
+from lit_rl.cli.app import App
+from lit_rl.datamodules.loader import Loader, Position
+from lit_rl.datamodules.store import Split
+from lit_rl.datamodules.views import Record
+from lit_rl.errors import require_at_least
+from lit_rl.objectives import centre
+from lit_rl.terminal import show, show_table, visible
+
+
+class Preview(App):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument("--rows", type=int, default=3, help="How many training rows to show.")
+
+    def run(self) -> None:
+        require_at_least(0, rows=self.config["rows"])
+        module, data = self.model, self.datamodule
+        data.prepare_for(module, "fit")
+        train = data.splits["train"][""]
+        show("Training rows, as the model sees them. Trained tokens are in ⟦brackets⟧.")
+        for i in range(min(self.config["rows"], len(train.records))):
+            _show_record(train.records[i], module.tokenizer)
+        seen = set(map(_identity, train.records))
+        rows = [
+            _describe(f"{kind} {name}".strip(), split, None if split is train else seen)
+            for kind, parts in data.splits.items()
+            for name, split in parts.items()
+        ]
+        show_table("\nData", ["Split", "Rows", "Tokens: least, median, 95%, most", "Cut", "Dropped", "In train"], rows)
+        if module.view == "prompts":
+            loader = Loader(train, data.batch_size, 0, 1, seed=data.seed if data.shuffle else None, position=Position)
+            module.to(self.trainer.strategy.root_device)
+            _show_rollout(module, next(iter(loader)).to(module.device).prompts)
+
+
+def _sequences(record: Record) -> list[list[tuple[int, bool]]]:
+    """Each sequence that a record puts through the model: its ids, and whether each is trained on."""
+    if "ids" not in record:
+        return [[(token, False) for token in ids] for ids in record.get("texts") or [record["sample_ids"]]]
+    prompt = [(token, False) for token in record["ids"]]
+    replies = zip(record["completions"], record["masks"], strict=True)
+    return [prompt + list(zip(ids, mask, strict=True)) for ids, mask in replies]
+
+
+def _identity(record: Record) -> int:
+    return hash(tuple(map(tuple, _sequences(record))))
+
+
+def _show_record(record: Record, tokenizer: Any) -> None:
+    sequences, scores = _sequences(record), record.get("scores", ())
+    for number, tokens in enumerate(sequences):
+        notes = [f"{len(tokens)} tokens"] + ["cut"] * record["cut"]
+        notes += [("chosen", "rejected")[number]] if len(sequences) == 2 else [f"score {x:g}" for x in scores]
+        text = Text().append(f"\n{visible(record['origin'])} ({', '.join(notes)})\n", "bold")
+        for trained, run in groupby(tokens, lambda token: token[1]):
+            part = visible(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
+            text.append(f"⟦{part}⟧" if trained else part, "green" if trained else None)
+        show(text)
+
+
+def _describe(name: str, split: Split, training_rows: set[int] | None) -> list[Any]:
+    lengths = np.fromiter((max(map(len, _sequences(record))) for record in split.records), int)
+    dropped = [f"{count}: {reason} (first at {origin})" for reason, (count, origin) in split.summary.dropped.items()]
+    shared = "" if training_rows is None else sum(_identity(record) in training_rows for record in split.records)
+    spread = ", ".join(f"{length:.0f}" for length in np.percentile(lengths, [0, 50, 95, 100]))
+    return [name, split.summary.rows, spread, split.summary.cut, "\n".join(dropped) or 0, shared]
+
+
+@torch.no_grad()
+def _show_rollout(module: Any, prompts: Any) -> None:
+    rollout = module.rollout(prompts)
+    names = list(module.reward.parts)
+    rows = [
+        [sample["prompt"], sample["response"], "yes" if sample["finished"] else "no", sample["reward"]]
+        + [sample["rewards"][name] for name in names]
+        for sample in rollout.samples
+    ]
+    show_table("\nOne rollout", ["Prompt", "Response", "Finished", "Reward", *names], rows)
+    if rollout.group_size > 1:
+        flat = (centre(*(x.view(-1, rollout.group_size) for x in (rollout.rewards, rollout.scored))) == 0).all(1)
+        show(f"{int(flat.sum())} of {len(flat)} groups have equal rewards, and so teach nothing.")
+
+
+def run(command: str, args: list[str]) -> None:
+    Preview(command, args)

@@ -1,0 +1,89 @@
+"""One self-contained HTML page about some runs. It has no script, and fetches nothing."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from lit_rl.errors import require
+from lit_rl.runs import charts
+from lit_rl.runs.folder import CONFIG, METRICS, SAMPLES, WARNINGS, read_metrics, read_rows
+from lit_rl.runs.history import early_and_late
+from lit_rl.terminal import visible
+
+HEADLINES = ("reward", "kl", "loss", "accuracy", "f1", "auroc")
+PHASES = ("sample", "reward", "reference", "update")
+PROMPTS_SHOWN = 8
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    metrics: list[dict[str, float]]
+    settings: dict[str, Any]
+
+    def latest(self, prefix: str) -> dict[str, float]:
+        """The last row that has such metrics, without their prefix."""
+        rows = (
+            {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)} for row in self.metrics[::-1]
+        )
+        return next(filter(None, rows), {})
+
+    @property
+    def confusion(self) -> dict[str, dict[str, int]]:
+        table: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, count in self.latest("val/confusion/").items():
+            label, _, prediction = name.partition("/")
+            table[label][prediction] = int(count)
+        return table
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The mean time of each phase of a step."""
+        steps = [row for row in self.metrics if "time/step" in row]
+        return {phase: sum(row.get(f"time/{phase}", 0) for row in steps) / max(len(steps), 1) for phase in PHASES}
+
+    @property
+    def warnings(self) -> list[dict[str, Any]]:
+        return list(read_rows(self.folder / WARNINGS))
+
+    @property
+    def responses(self) -> list[Any]:
+        return early_and_late(read_rows(self.folder / SAMPLES), PROMPTS_SHOWN, self.settings.get("model.guidance"))
+
+
+def report(folders: list[Path]) -> str:
+    root = Path(os.path.commonpath([folder.resolve().parent for folder in folders]))
+    runs = [_read(folder, str(folder.resolve().relative_to(root))) for folder in folders]
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "trainer.default_root_dir")
+    settings = {key: [str(run.settings.get(key, "–")) for run in runs] for key in keys}
+    environment = jinja2.Environment(autoescape=True, finalize=lambda x: x if hasattr(x, "__html__") else visible(x))
+    return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+        runs=runs,
+        colours=charts.COLOURS,
+        headlines=[name for name in HEADLINES if any(name in run.latest("val/") for run in runs)],
+        charts=list(charts.draw(runs)),
+        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+    )
+
+
+def _read(folder: Path, name: str) -> Run:
+    require(
+        (folder / METRICS).is_file() or (folder / CONFIG).is_file(),
+        f"{folder} is not a run folder: it has no {METRICS}. In Python, add the MetricsLogger callback.",
+    )
+    config = yaml.safe_load((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else {}
+    return Run(name, folder, read_metrics(folder / METRICS), _flat(config))
+
+
+def _flat(value: Any, path: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and all(isinstance(item, dict) and "class_path" in item for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {path.removeprefix(".").replace(".init_args", ""): value}
+    return {key: item for name, part in value.items() for key, item in _flat(part, f"{path}.{name}").items()}
