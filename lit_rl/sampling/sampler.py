@@ -15,7 +15,7 @@ from lit_rl.types import Completions, Rows
 # (logits [n, V], hidden [n, d], previous token [n]) -> the scores to sample from, before temperature.
 Guide = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Asking an accelerator which rows have finished makes the host wait for it, so ask only this often.
-ACCELERATOR_CHECK_INTERVAL = 16
+CPU_CHECK_INTERVAL, ACCELERATOR_CHECK_INTERVAL = 1, 16
 
 
 def uniforms(seeds: Sequence[Sequence[int]], length: int) -> Tensor:
@@ -38,7 +38,7 @@ def sample(
     shape = len(prompts), int(limits.max())
     noise = uniforms(seeds, shape[1]).to(device)
     stop_ids = torch.tensor(stops.ids, dtype=torch.long, device=device)
-    interval = 1 if device.type == "cpu" else ACCELERATOR_CHECK_INTERVAL
+    interval = CPU_CHECK_INTERVAL if device.type == "cpu" else ACCELERATOR_CHECK_INTERVAL
 
     ids = torch.zeros(shape, dtype=torch.long, device=device)
     mask = torch.zeros(shape, dtype=torch.bool, device=device)

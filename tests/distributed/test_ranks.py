@@ -1,0 +1,98 @@
+"""Resuming, partition over ranks, sharding and faults, from the runs of `worker.py`."""
+
+import signal
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lit_rl
+from lit_rl.runs.folder import read_metrics, read_rows
+from tests.distributed import launching
+from tests.distributed.worker import CASES
+
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(540)]
+PARALLEL = ["ddp", "fsdp2"]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for stage in ("start", "resume"):
+        command = ["-m", "tests.distributed.worker", stage]
+        launching.run([command], folder)
+        launching.run([command] * 2, folder, launching.ranks(2))
+    return folder
+
+
+def weights(folder, rank=0):
+    return torch.load(folder / f"rank{rank}.pt")
+
+
+def metrics(folder):
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in read_metrics(folder / "metrics.csv")]
+
+
+@pytest.mark.parametrize("strategy", ["single", *PARALLEL])
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_ends_with_the_same_bits(runs, case, strategy):
+    whole, resumed = (runs / f"{case}-{strategy}-{name}" for name in ("whole", "resumed"))
+    assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+    assert metrics(resumed) == metrics(whole)
+    assert [row["step"] for row in metrics(whole)] == [1, 2, 3, 3, 4, 5, 6, 6]
+    assert (resumed / "samples.jsonl").read_text() == (whole / "samples.jsonl").read_text()
+
+
+@pytest.mark.parametrize("strategy", PARALLEL)
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_agree_with_one(runs, case, strategy):
+    one, two = (runs / f"{case}-{name}-whole" for name in ("single", strategy))
+    assert_close(weights(two), weights(one), atol=1e-3 if case == "AdamW" else 3e-5, rtol=1e-3)
+    assert_close(weights(two, 1), weights(two), atol=0, rtol=0)
+    assert_close(metrics(two), metrics(one), atol=1e-3, rtol=1e-3)
+    responses = [[row["response"] for row in read_rows(folder / "samples.jsonl")] for folder in (one, two)]
+    assert responses[0] == responses[1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_sharded_runs_checkpoint_and_export_open_in_one_process(runs, case):
+    folder = runs / f"{case}-fsdp2-resumed"
+    assert_close(lit_rl.load(folder).state_dict(), weights(folder), atol=0, rtol=0)
+    exported = lit_rl.load(folder / "export").state_dict()
+    assert_close(exported, {name: weights(folder)[name] for name in exported}, atol=0, rtol=0)
+
+
+@pytest.fixture(params=[(strategy, rank) for strategy in PARALLEL for rank in (0, 1)], ids=str)
+def seen(runs, request):
+    strategy, rank = request.param
+    return torch.load(runs / f"faults{rank}.pt")[strategy]
+
+
+def test_a_reward_that_raises_on_one_rank_ends_all(seen):
+    assert seen["raises"].startswith("RewardError")
+    assert "broken raised ZeroDivisionError" in seen["raises"]
+
+
+def test_ranks_may_disagree(seen):
+    assert seen["unscored"]["train/reward"] == 1
+    assert seen["keys"]["train/only_on_0"] == seen["keys"]["train/only_on_1"] == 0.5
+    assert seen["nan"]["train/skipped_updates"] == 1
+    assert seen["early"]["train/updates"] == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_one_rank_saves_and_stops_all(runs, seen, number):
+    assert seen[number.name] == f"SystemExit at 2: {128 + number}"
+    for strategy in PARALLEL:
+        assert torch.load(runs / f"{strategy}-{number.name}/checkpoints/last.ckpt")["global_step"] == 2
+
+
+def test_evaluation_counts_every_row_once(seen):
+    assert (seen["validation"][0]["val/reward"], seen["validation"][1]) == (pytest.approx(0.2), 5)
+    assert seen["predict"] == list("abcde")
+
+
+def test_lightnings_own_strategy_works_without_tensor_parallelism(runs):
+    refused, accepted = torch.load(runs / "faults0.pt")["stock"]
+    assert "strategy='fsdp2'" in refused
+    assert accepted == "trained"

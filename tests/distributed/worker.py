@@ -1,0 +1,130 @@
+"""Runs many scenarios in one launch, since starting a process costs more than any of them."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lit_rl import GRPO, SFT, Sampling
+from lit_rl.callbacks import MetricsLogger, SafeCheckpoint, SampleLogger
+from lit_rl.datamodules import TextDataModule
+from tests import tiny
+
+WORLD, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+RAGGED = {"sampling": Sampling(8, temperature=0.7, stop=list(range(4, 14)))}
+CASES = {
+    "PPO": ("PPO", "gpt2", RAGGED | {"kl_target": 0.1, "kl_horizon": 8, "update_epochs": 2, "updates_per_epoch": 2}),
+    "GRPO": ("GRPO", "llama", RAGGED | {"group_size": 3, "micro_batch_size": 2, "lora": {"r": 2}}),
+    "RLOO": ("RLOO", "bart", RAGGED | {"group_size": 2}),
+    "REINFORCE": ("REINFORCE", "t5", RAGGED | {"baseline": "running", "activation_checkpointing": True}),
+    "SFT": ("SFT", "gemma2", {"micro_batch_size": 1}),
+    "DPO": ("DPO", "gpt2", {}),
+    "ILQL": ("ILQL", "gpt2", {"target_interval": 2}),
+    "RewardModel": ("RewardModel", "bert", {}),
+    "AdamW": ("SFT", "llama", {"optimizer": None, "lr": 1e-2}),
+}
+
+
+def trainer(steps, strategy="ddp", **settings):
+    return tiny.trainer(steps, accelerator="cpu", devices=WORLD, strategy=strategy if WORLD > 1 else "auto", **settings)
+
+
+def train(case, strategy, name, steps, resume=False):
+    """Five rows in batches of four: every other batch ends an epoch, and leaves a second rank with nothing."""
+    L.seed_everything(1, verbose=False)
+    algorithm, family, settings = CASES[case]
+    defaults = {
+        "optimizer": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.5),
+        "scheduler": lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+    }
+    module = tiny.module(algorithm, family, **defaults | settings)
+    rows, folder = tiny.rows_for(module), Path(f"{case}-{strategy}-{name}")
+    callbacks = [SafeCheckpoint(), MetricsLogger(), SampleLogger(show=0)]
+    options = {"gradient_clip_val": 1.0, "default_root_dir": folder, "check_val_every_n_epoch": None}
+    runner = trainer(steps, strategy, callbacks=callbacks, val_check_interval=3, **options)
+    data = TextDataModule(rows[:5], rows[2:], batch_size=4 // WORLD)
+    runner.fit(module, data, ckpt_path="last" if resume else None)
+    torch.save(module.state_dict(), folder / f"rank{RANK}.pt")
+    if resume:
+        module.export(folder / "export")
+
+
+class Act(L.Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 2 and RANK == 1:
+            self.action()
+
+
+class Disagreeing(GRPO):
+    def loss(self, batch):
+        batch.log(f"only_on_{RANK}", batch.sequence_mean(torch.ones(len(batch.mask))))
+        return super().loss(batch)
+
+
+class Spoilt(SFT):
+    def loss(self, batch):
+        return super().loss(batch) * (torch.nan if RANK == 1 and self.global_step == 1 else 1)
+
+
+def faults(strategy):
+    """What each rank saw of each fault: its last metrics, or how it ended."""
+
+    def fit(module, **settings):
+        runner = trainer(4, strategy, **settings)
+        try:
+            runner.fit(module, TextDataModule(tiny.rows_for(module), batch_size=2))
+        except (Exception, SystemExit) as error:
+            return f"{type(error).__name__} at {runner.global_step}: {error}"
+        return module.latest_metrics
+
+    def broken(completions):
+        return [1 / (RANK - 1)] * len(completions)
+
+    def signalling(number):
+        callbacks = [SafeCheckpoint(), Act(lambda: os.kill(os.getpid(), number))]
+        return fit(tiny.module("SFT"), callbacks=callbacks, default_root_dir=f"{strategy}-{number.name}")
+
+    ones = TextDataModule(validation=list("abcde"), batch_size=2)
+    judged = tiny.module("RLOO", reward=lambda prompts: [float(prompt == "a") for prompt in prompts])
+    return {
+        "raises": fit(tiny.module("RLOO", reward=broken)),
+        "unscored": fit(tiny.module("RLOO", reward=lambda completions: [None if RANK else 1.0] * len(completions))),
+        "keys": fit(tiny.module(Disagreeing, group_size=2)),
+        "nan": fit(tiny.module(Spoilt)),
+        "early": fit(tiny.module("PPO", lr=1e-2, max_update_kl=1e-7)),
+        **{number.name: signalling(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)},
+        "validation": (trainer(1, strategy).validate(judged, ones, verbose=False)[0], len(judged.samples)),
+        "predict": [s["prompt"] for batch in trainer(1, strategy).predict(judged, ones) for s in batch],
+    }
+
+
+def stock_strategies():
+    outcomes = []
+    for strategy in (ModelParallelStrategy(), ModelParallelStrategy(2, 1)):
+        try:
+            trainer(1, strategy).fit(tiny.module("SFT"), TextDataModule(tiny.SCORED))
+            outcomes.append("trained")
+        except ValueError as error:
+            outcomes.append(str(error))
+    return outcomes
+
+
+if __name__ == "__main__":
+    strategies = ["ddp", "fsdp2"] if WORLD > 1 else ["single"]
+    for strategy in strategies:
+        for case in CASES:
+            print(strategy, case, flush=True)
+            if sys.argv[1] == "start":
+                train(case, strategy, "whole", 6)
+                train(case, strategy, "resumed", 3)
+            else:
+                train(case, strategy, "resumed", 6, resume=True)
+    if sys.argv[1] == "resume" and WORLD > 1:
+        torch.save({s: faults(s) for s in strategies} | {"stock": stock_strategies()}, f"faults{RANK}.pt")
