@@ -126,7 +126,7 @@ class SafeCheckpoint(ModelCheckpoint):
 def save(trainer: Trainer, name: str) -> str:
     """Trainer.save_checkpoint would pass through the temporary folder, and hide a PermissionError."""
     path = Path(trainer.default_root_dir, name)
-    checkpoint = trainer._checkpoint_connector.dump_checkpoint()
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)  # with the optimiser
 
     def write() -> None:
         with replacing(path) as file:

@@ -14,7 +14,7 @@ model:
     eval_samples: 8
     group_size: 4
     lr: 4.0e-5
-    kl_coef: 0.02
+    kl_coef: 0.03
 data:
   class_path: TextDataModule
   init_args:
@@ -51,7 +51,7 @@ data:
     ]
 trainer:
   default_root_dir: runs/quickstart
-  max_steps: 45
+  max_steps: 30
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
