@@ -1,5 +1,6 @@
 import math
 import signal
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl.callbacks.recorder import is_partial
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
-from lit_rl.runs.folder import BEST, LAST, replacing
+from lit_rl.runs.folder import BEST, LAST, replacing, writing
 from lit_rl.runs.ranks import gather, on_first_rank
 
 
@@ -62,6 +63,8 @@ class SafeCheckpoint(ModelCheckpoint):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self.best_model_path = str(Path(trainer.default_root_dir, BEST)) if self.metric else ""
+        if stage == "fit":
+            on_first_rank(trainer, lambda: _try_writing(Path(trainer.default_root_dir, LAST)))
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._listen(trainer)
@@ -121,6 +124,11 @@ class SafeCheckpoint(ModelCheckpoint):
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
+
+
+def _try_writing(path: Path) -> None:
+    with writing(path), tempfile.TemporaryFile(dir=path.parent):
+        pass
 
 
 def save(trainer: Trainer, name: str) -> str:

@@ -17,7 +17,6 @@ class Serving(LightningDataModule):
         self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
         self.splits: dict[str, dict[str, Split]] = {}
         self._anchor = 0, Position()  # a step, and where the data stood before it
-        self._saved: dict[str, Any] = {}
 
     def prepare_for(self, module: Any, stage: str) -> None:
         """Fill `splits` with what `module` needs for this stage."""
@@ -77,12 +76,12 @@ class Serving(LightningDataModule):
         order = f"{loader.split.digest}:{loader.seed}"
         return {"position": list(self._position()), "global_batch": loader.global_size, "data": order}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict
+    def resume_from(self, checkpoint: dict[str, Any]) -> tuple[int, int]:
+        """Go on from the saved position. Returns the epoch and the batch within it.
 
-    def resume_from(self, step: int) -> tuple[int, int]:
-        """Go on from the loaded position at `step`. Returns the epoch and the batch within it."""
-        saved, self._saved, now = self._saved, {}, self.state_dict()
+        The module calls this, since `load_state_dict` comes too late to place Lightning's loops.
+        """
+        saved, now = checkpoint.get(type(self).__qualname__, {}), self.state_dict()
         epoch, row = saved.get("position", (0, 0))
         if saved.get("data") != now["data"]:
             warnings.warn(
@@ -97,5 +96,5 @@ class Serving(LightningDataModule):
             )
         if self._batch_number(row) >= self._batches_per_epoch():
             epoch, row = epoch + 1, 0
-        self._anchor = step, Position(epoch, row)
+        self._anchor = checkpoint["global_step"], Position(epoch, row)
         return epoch, self._batch_number(row)

@@ -9,7 +9,7 @@ from typing import Any
 from lit_rl.datamodules.files import SUFFIXES, Located, read_file
 from lit_rl.errors import UsageError, require
 
-_HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?::([\w.-]+))??(?::([\w.+%\[\]:-]+))?")
+_HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?::([\w.-]+)(?=:))?(?::([\w.+%\[\]:-]+))?")
 _INDEX_COLUMNS = ("unnamed: 0", "__index_level_0__")
 
 
@@ -51,7 +51,6 @@ def _dataset(name: str, path: Path, split: str) -> Any:
     try:
         if not path.is_dir() and hub:
             return datasets.load_dataset(hub[1], hub[2], split=hub[3] or split)
-        # datasets reads a path as a glob pattern, in which brackets are special.
         saved = datasets.load_from_disk(str(path))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

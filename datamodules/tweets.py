@@ -33,8 +33,8 @@ class TweetsDataModule(TextDataModule):
         validation_fraction: float = 0.1,
         **kwargs: Any,
     ) -> None:
-        settings = {"prompt_template": prompt_template, "validation_fraction": validation_fraction}
-        super().__init__(train, validation, **kwargs | settings)
+        kwargs |= {"prompt_template": prompt_template, "validation_fraction": validation_fraction}
+        super().__init__(train, validation, **kwargs)
         self.threshold = threshold
 
     def example(self, row: Any) -> Example:

@@ -96,11 +96,10 @@ class Tokenising:
         prompt = {"sample_ids": ids, "prompt": example.prompt, "columns": example.columns}
         if self.targets and not self.training:
             dialogues = [with_reply(example.context, target) for target in self.targets]
-            prompt["choices"] = [module.codec.dialogue_ids(turns, self.appends_stop)[-1] for turns in dialogues]
-            if module.policy.overflows(len(ids), max(map(len, prompt["choices"]))) and module.policy.context:
-                ids = prompt["sample_ids"] = self._limited(
-                    ids, module.policy.context - max(map(len, prompt["choices"]))
-                )
+            choices = [module.codec.dialogue_ids(turns, self.appends_stop)[-1] for turns in dialogues]
+            if module.policy.overflows(len(ids), longest := max(map(len, choices))):
+                ids = self._limited(ids, module.policy.context - longest)
+            prompt |= {"choices": choices, "sample_ids": ids}
         return prompt | {"cut": record["cut"] or len(ids) < len(whole)}
 
     def _dialogue(self, example: Example) -> Record:

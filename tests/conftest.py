@@ -1,13 +1,17 @@
 import logging
 import os
+import sys
+import warnings
 
 # Before the libraries are imported, and inherited by the processes that tests start.
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_SILENT="true", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false", COLUMNS="200")
+os.environ.update(WANDB_ERROR_REPORTING="false")
 
 import pytest
 import torch
 
+from lit_rl.cli import main
 from tests import tiny
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -34,3 +38,39 @@ def saved(tmp_path_factory):
         return str(path)
 
     return folder
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs `lit-rl` in this process, and returns what it printed. A refusal must be expected with `fails`."""
+    monkeypatch.setattr("sys.argv", ["lit-rl"])
+    monkeypatch.setattr("sys.path", list(sys.path))
+
+    def run(*args, fails=False):
+        capsys.readouterr()
+        code = 0
+        with warnings.catch_warnings():
+            try:
+                main([str(arg) for arg in args])
+            except SystemExit as error:
+                code = error.code
+        output = "".join(capsys.readouterr())
+        assert code == (2 if fails else 0), output
+        return output
+
+    return run
+
+
+@pytest.fixture
+def tiny_hub(saved):
+    """A folder wins over a hub name, so these stand in for the models that recipes and docs name."""
+    for name, family in {
+        "distilbert/distilgpt2": "gpt2",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "classifier",
+        "distilbert/distilroberta-base": "bert",
+        "sentence-transformers/all-MiniLM-L6-v2": "bert",
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+        "google/flan-t5-small": "t5",
+    }.items():
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        os.symlink(saved(family), name)

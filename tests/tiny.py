@@ -202,3 +202,11 @@ def letters(count, eos=None):
     core = Tokenizer(models.BPE({c: i for i, c in enumerate(string.ascii_lowercase[:count])}, []))
     core.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos)
+
+
+def prepared(rows, algorithm="SFT", family="gpt2", settings=None, **options):
+    """A module, and the training split that a data module makes of `rows` for it."""
+    result = module(algorithm, family, **settings or {})
+    data = rows if isinstance(rows, TextDataModule) else TextDataModule(rows, **options)
+    data.prepare_for(result, "fit")
+    return result, data.splits["train"][""]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
 from lit_rl.algorithms.checks import check_trainer
@@ -22,6 +23,9 @@ from lit_rl.runs.export import export
 from lit_rl.runs.manifest import constructor_arguments
 from lit_rl.runs.ranks import gather, on_first_rank, total, with_weights
 from lit_rl.types import Batch, Sample, View
+
+# Lightning's warnings that do not apply: dropout is off on purpose, validation is optional, and loaders resume.
+HARMLESS = r"Found \d+ module\(s\) in eval mode", "Total length of `list`", "You're resuming from a checkpoint that"
 
 
 @dataclass
@@ -86,8 +90,10 @@ class Algorithm(Step):
         check_trainer(self.trainer, self.network, stage)
         self.seed = on_first_rank(self.trainer, torch.initial_seed)
         self.train()
-        # Dropout is off on purpose, and validation is optional.
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode|Total length of `list` across ranks")
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = checkpoints.CheckedIO()
+        for message in HARMLESS:
+            warnings.filterwarnings("ignore", message)
         if self.trainer.strategy.root_device.type == "cpu":
             keep_freed_memory(True)
 
@@ -208,7 +214,7 @@ class Algorithm(Step):
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = checkpoint[checkpoints.KEY]["resume"]
             data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-            resume.place_loops(checkpoint, *data.resume_from(checkpoint["global_step"]))
+            resume.place_loops(checkpoint, *data.resume_from(checkpoint))
 
     def on_train_start(self) -> None:
         resumed, self._resumed = self._resumed, {}

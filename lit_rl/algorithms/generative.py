@@ -11,7 +11,7 @@ from lit_rl.algorithms.base import Algorithm, Evaluation
 from lit_rl.algorithms.metrics import label_metrics, response_metrics
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least
-from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.models.text import Codec
 from lit_rl.rewards.base import Rewards
@@ -55,7 +55,7 @@ class GenerativeAlgorithm(Algorithm):
         sampling: Sampling = Sampling(),  # noqa: B008
         eval_sampling: Sampling | None = None,
         eval_samples: int = 1,
-        lora: Any = None,
+        lora: Lora = None,
         quantize: str | None = None,
         dtype: Any = None,
         freeze_encoder: bool = False,

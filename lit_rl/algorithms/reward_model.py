@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import binary_accuracy, binary_auroc
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_choice
-from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Scorer
 from lit_rl.objectives import bradley_terry_loss
 from lit_rl.rewards.base import text_of
@@ -46,7 +46,7 @@ class RewardModel(Algorithm):
         tokenizer: Any = None,
         objective: Literal["pairs", "labels", "scores"] | None = None,
         reads: Reads = "pair",
-        lora: Any = None,
+        lora: Lora = None,
         quantize: str | None = None,
         dtype: Any = None,
         activation_checkpointing: bool = False,

@@ -1,13 +1,15 @@
 """The LightningCLI behind `fit`, `validate` and `test`. `predict` and `preview` extend it."""
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_rl.datamodules  # Importing a class lets it go by its short name.
 import lit_rl.rewards  # noqa: F401
@@ -16,18 +18,26 @@ from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, Sampl
 from lit_rl.cli.arguments import ALIASES, STORED, complete
 from lit_rl.cli.quiet import quieten
 from lit_rl.cli.run_folder import RunFolder
-from lit_rl.errors import require
+from lit_rl.errors import UsageError, require
 from lit_rl.loading import load, locate, stored_class
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import LAST
 
 TRAINER_DEFAULTS = {"logger": False, "enable_model_summary": False, "log_every_n_steps": 1}
 CALLBACKS = {"checkpoint": SafeCheckpoint, "health": HealthMonitor, "samples": SampleLogger}
+UNION_NOISE = re.compile(
+    "Does not validate|Subtypes:|Errors:|Given value type|Given value: N|Expected a <class '(None|list)"
+)
 
 
 class Parser(LightningArgumentParser):
     def print_usage(self, *args: Any, **kwargs: Any) -> None:
         """An error is easier to find without sixty lines of usage above it."""
+
+    def error(self, message: str, *args: Any, **kwargs: Any) -> NoReturn:
+        """Keep what went wrong, and leave out every type that the value was tried as."""
+        lines = (line.strip(" -") for line in message.splitlines())
+        super().error("\n  ".join(dict.fromkeys(x for x in lines if x and not UNION_NOISE.match(x))), *args, **kwargs)
 
 
 class App(LightningCLI):
@@ -65,6 +75,10 @@ class App(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.args)
+        for name, value in self.config.items():
+            if type(value).__name__ == "NestedArg":  # jsonargparse leaves these in settings of any type.
+                flag = name.replace(".init_args", "")
+                raise UsageError(f"Give --{flag} as one value, such as '{{{value.key}: {value.val}}}'.")
 
     def before_instantiate_classes(self) -> None:
         """Settle the run folder and the checkpoint before any model is loaded."""
@@ -122,7 +136,13 @@ class App(LightningCLI):
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             defaults.append(StepProgressBar())
         callbacks += [new for new in defaults if not any(isinstance(c, type(new)) for c in callbacks)]
-        trainer = self.trainer_class(**settings | {"callbacks": callbacks})
+        try:
+            trainer = self.trainer_class(**settings | {"callbacks": callbacks})
+        except (ValueError, ImportError, MisconfigurationException) as error:
+            strategies = "" if settings["strategy"] == "auto" else " lit_rl supports the strategies ddp and fsdp2."
+            raise UsageError(
+                f"The Trainer cannot start. Check its accelerator and other settings: {error}{strategies}"
+            ) from error
         self._prepare_wandb(trainer, callbacks)
         return trainer
 

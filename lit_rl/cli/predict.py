@@ -28,7 +28,10 @@ class Predict(App):
         parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
         parser.add_argument("--best", action="store_true", help="Keep only each prompt's highest reward.")
         parser.add_argument(
-            "--sampling", type=dict, default={}, help="Changes to eval_sampling, as in --sampling.num_beams 5."
+            "--sampling",
+            type=dict[str, Any],
+            default={},
+            help="Changes to eval_sampling, as in --sampling.num_beams 5.",
         )
 
     def before_instantiate_classes(self) -> None:
@@ -80,7 +83,8 @@ class Predict(App):
     def _output_rows(self, groups: list[list[Sample]]) -> Iterator[dict[str, Any]]:
         data = self.datamodule
         by_origin = {group[0]["origin"]: group for group in groups}
-        for origin, row in read_source(*data.predict_source(), data.encoding, data.delimiter):
+        source, split = data.predict_source()
+        for origin, row in read_source(source, split, data.encoding, data.delimiter):
             row = dict(row) if isinstance(row, Mapping) else {"prompt": row}
             for sample in by_origin.get(origin, ()):
                 names = ["prediction", "probabilities"] if "prediction" in sample else ["response", "reward", "rewards"]

@@ -15,7 +15,6 @@ NOISE = (
     r".*LeafSpec",
     r".*but have no logger configured",
     r".*The number of training batches",
-    r".*You're resuming from a checkpoint that ended before",
     r".*have been deprecated .* jsonargparse|.*jsonargparse.*deprecat",
     r".*fan_in_fan_out is set to",
 )

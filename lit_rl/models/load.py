@@ -18,6 +18,7 @@ from lit_rl.errors import UsageError, require, require_choice
 
 # PathLike comes last, or the command line would take a `class_path` entry for a path.
 Source = str | torch.nn.Module | os.PathLike
+Lora = dict[str, Any] | Any  # or a peft config, which is slow to import; the dict allows --model.lora.r
 DTYPES = {
     "float32": torch.float32,
     "fp32": torch.float32,

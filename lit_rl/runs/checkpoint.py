@@ -4,11 +4,13 @@ import inspect
 import os
 import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
 from lit_rl.errors import UsageError, require
@@ -74,14 +76,29 @@ def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
     }
 
 
-def read_checkpoint(path: str | os.PathLike) -> dict[str, Any]:
-    require(os.path.isfile(path), f"There is no checkpoint at {path}.")
+@contextmanager
+def _reading(path: object) -> Iterator[None]:
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        yield
+    except FileNotFoundError as error:
+        raise UsageError(f"There is no checkpoint at {path}.") from error
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
         raise UsageError(
             f"{path} is truncated, damaged or not a checkpoint. Use an earlier checkpoint or an export."
         ) from error
+
+
+class CheckedIO(TorchCheckpointIO):
+    """Lightning's own reader, which names a damaged file."""
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        with _reading(path):
+            return super().load_checkpoint(path, *args, **kwargs)
+
+
+def read_checkpoint(path: str | os.PathLike) -> dict[str, Any]:
+    with _reading(path):
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} was not written by lit_rl.")
     check_format(checkpoint[KEY], path)
     return checkpoint

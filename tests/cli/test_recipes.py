@@ -1,0 +1,51 @@
+"""Every recipe for two steps, with tiny models in place of the ones that it names."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+import lit_rl
+from lit_rl.recipes import recipes
+from lit_rl.runs.folder import read_metrics
+from tests import rows
+
+DATA = {
+    "api_qlora": rows.API,
+    "chat_sft": rows.CHATS,
+    "gsm8k_grpo": rows.MATHS,
+    "imdb_ilql": rows.IMDB,
+    "imdb_ppo": rows.IMDB,
+    "preferences_dpo": rows.PAIRS,
+    "preferences_reward": rows.PAIRS,
+    "quickstart": None,
+    "randomwalks_ilql": None,
+    "sst_paraphrase": rows.SST,
+    "tweets_sft": rows.TWEETS,
+    "tweets_scorer": rows.TWEETS,
+    "tweets_ppo": rows.TWEETS,
+}
+
+
+def test_every_recipe_is_listed_here_and_by_the_command(cli):
+    assert sorted(DATA) == list(recipes()) == [line.split()[0] for line in cli("recipes").splitlines()]
+    assert yaml.safe_load(cli("recipes", "quickstart"))["model"]["class_path"] == "RLOO"
+
+
+CHAINS = [[name] for name in DATA if "tweets" not in name] + [["tweets_sft", "tweets_scorer", "tweets_ppo"]]
+
+
+@pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain[-1])
+def test_two_steps(cli, tiny_hub, chain):
+    for name in chain:
+        flags = ["--trainer.max_steps=2", "--data.batch_size=2", "--trainer.limit_val_batches=1"]
+        if DATA[name]:
+            flags += [f"--data.{split}={rows.save('rows.json', DATA[name])}" for split in ("train", "validation")]
+        if name == "gsm8k_grpo":
+            flags += [f"--model.{kind}.max_new_tokens=8" for kind in ("sampling", "eval_sampling")]
+        cli("fit", "--config", name, *flags)
+        *_, step, validation = read_metrics(Path("runs", name, "metrics.csv"))
+        assert step["step"] == validation["step"] == 2
+        assert step["train/updates"] >= 1 and any(key.startswith("val/") for key in validation)
+        assert re.search(f"class_path: {type(lit_rl.load(f'runs/{name}/export')).__name__}", cli("recipes", name))
