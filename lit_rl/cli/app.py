@@ -25,9 +25,7 @@ from lit_rl.runs.folder import LAST
 
 TRAINER_DEFAULTS = {"logger": False, "enable_model_summary": False, "log_every_n_steps": 1}
 CALLBACKS = {"checkpoint": SafeCheckpoint, "health": HealthMonitor, "samples": SampleLogger}
-UNION_NOISE = re.compile(
-    "Does not validate|Subtypes:|Errors:|Given value type|Given value: N|Expected a <class '(None|list)"
-)
+UNION_NOISE = re.compile("Does not validate|Subtypes:|Errors:|Given value( type|: N)|Expected a <class '(None|list)")
 
 
 class Parser(LightningArgumentParser):
@@ -139,10 +137,8 @@ class App(LightningCLI):
         try:
             trainer = self.trainer_class(**settings | {"callbacks": callbacks})
         except (ValueError, ImportError, MisconfigurationException) as error:
-            strategies = "" if settings["strategy"] == "auto" else " lit_rl supports the strategies ddp and fsdp2."
-            raise UsageError(
-                f"The Trainer cannot start. Check its accelerator and other settings: {error}{strategies}"
-            ) from error
+            mend = "its accelerator and devices" if settings["strategy"] == "auto" else "that strategy is ddp or fsdp2"
+            raise UsageError(f"The Trainer cannot start. Check {mend}. ({error})") from error
         self._prepare_wandb(trainer, callbacks)
         return trainer
 

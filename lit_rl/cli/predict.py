@@ -31,7 +31,7 @@ class Predict(App):
             "--sampling",
             type=dict[str, Any],
             default={},
-            help="Changes to eval_sampling, as in --sampling.num_beams 5.",
+            help="Changes to eval_sampling: --sampling.num_beams 5.",
         )
 
     def before_instantiate_classes(self) -> None:

@@ -114,8 +114,8 @@ def load_model(
         options = {"dtype": dtype if adapted else torch.float32, "trust_remote_code": trust_remote_code}
         if quantize:
             options |= _nf4_options(dtype)
-        if base is not None and classifier == {}:
-            classifier = _adapter_head(name)
+        if base is not None and classifier is not None:
+            classifier = classifier | _adapter_head(name)
         model, untrained = _load_weights(base or name, classifier, options)
         if base is not None:
             from peft import PeftModel
@@ -194,7 +194,11 @@ def _adapter_head(name: str) -> dict[str, Any]:
 
     weights = load_peft_weights(name, device="cpu")
     heads = [w for key, w in weights.items() if key.endswith(("score.weight", "classifier.weight", "out_proj.weight"))]
-    require(heads, f"The adapter {name!r} has no classification head. Train one with RewardModel.")
+    require(
+        heads,
+        f"The adapter {name!r} has no classification head. To train one, merge the adapter with "
+        "`lit-rl export --merge`, and give the result to RewardModel.",
+    )
     return {"num_labels": min(len(head) for head in heads)}
 
 

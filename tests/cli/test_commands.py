@@ -65,7 +65,10 @@ def test_sft_then_a_reward_model_then_ppo(cli, saved):
     chats, pairs = rows.save("chats.jsonl", rows.CHATS), rows.save("pairs.jsonl", rows.PAIRS)
     steps = "--trainer.max_steps=2"
     cli("fit", "--model=SFT", f"--model.policy={saved('llama')}", "--model.lora.r=2", f"--data.train={chats}", steps)
-    cli("fit", "--model=RewardModel", "--model.backbone=runs/sft/export", f"--data.train={pairs}", steps)
+    scorer = "fit", "--model=RewardModel", f"--data.train={pairs}", steps
+    assert "export --merge" in cli(*scorer, "--model.backbone=runs/sft/export", fails=True)
+    cli("export", "runs/sft", "--merge")
+    cli(*scorer, "--model.backbone=runs/sft/merged")
     reward = ["--model.reward=Classifier", "--model.reward.model=runs/rewardmodel/export"]
     flags = ["--model.policy=runs/sft/export", *reward, "--model.sampling.max_new_tokens=4", f"--data.train={pairs}"]
     cli("fit", "--model=PPO", *flags, steps)

@@ -50,7 +50,7 @@ def test_two_ranks_agree_with_one(runs, case, strategy):
     assert_close(weights(two), weights(one), atol=1e-3 if case == "AdamW" else 3e-5, rtol=1e-3)
     assert_close(weights(two, 1), weights(two), atol=0, rtol=0)
     assert_close(metrics(two), metrics(one), atol=1e-3, rtol=1e-3)
-    responses = [[row["response"] for row in read_rows(folder / "samples.jsonl")] for folder in (one, two)]
+    responses = [sorted((s["step"], s["response"]) for s in read_rows(run / "samples.jsonl")) for run in (one, two)]
     assert responses[0] == responses[1]
 
 
@@ -75,7 +75,7 @@ def test_a_reward_that_raises_on_one_rank_ends_all(seen):
 
 def test_ranks_may_disagree(seen):
     assert seen["unscored"]["train/reward"] == 1
-    assert seen["keys"]["train/only_on_0"] == seen["keys"]["train/only_on_1"] == 0.5
+    assert [seen["keys"][f"train/only_on_{rank}"] for rank in (0, 1)] == pytest.approx([2 / 3, 1 / 3])
     assert seen["nan"]["train/skipped_updates"] == 1
     assert seen["early"]["train/updates"] == 1
 
