@@ -1,6 +1,7 @@
 """Metrics that are computed from whole sets of samples."""
 
 from collections import defaultdict
+from itertools import pairwise
 from statistics import fmean, pstdev
 
 import torch
@@ -21,7 +22,9 @@ def response_metrics(samples: list[Sample]) -> dict[str, float]:
                 if value is not None:
                     values[name].append(value)
     spread = {"reward_std": pstdev(values["reward"])} if "reward" in values else {}
-    return {name: fmean(column) for name, column in values.items()} | spread
+    pairs = [pair for sample in samples if "length" in sample for pair in pairwise(sample["response"].split())]
+    variety = {"distinct_2": len(set(pairs)) / len(pairs)} if pairs else {}
+    return {name: fmean(column) for name, column in values.items()} | spread | variety
 
 
 def label_metrics(samples: list[Sample], labels: list[str]) -> dict[str, float]:

@@ -1,0 +1,65 @@
+"""The tweet recipes' figures, with what reply length alone would explain."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from lit_rl.rewards import Classifier
+from lit_rl.runs.folder import read_rows
+
+
+def auroc(rows: np.ndarray) -> float:
+    """`rows` holds a label and a score each."""
+    liked, others = rows[rows[:, 0] == 1, 1], rows[rows[:, 0] == 0, 1]
+    return float(np.sign(liked[:, None] - others).mean() + 1) / 2
+
+
+def interval(statistic: Callable[[np.ndarray], float], tweets: list[str], rows: np.ndarray) -> str:
+    """A statistic with its 95% bootstrap interval. A tweet's replies are resampled together."""
+    places = defaultdict(list)
+    for place, tweet in enumerate(tweets):
+        places[tweet].append(place)
+    groups, generator = list(places.values()), np.random.default_rng(0)
+    draws = (np.concatenate([groups[i] for i in generator.choice(len(groups), len(groups))]) for _ in range(1000))
+    low, high = np.percentile([statistic(rows[draw]) for draw in draws], [2.5, 97.5])
+    return f"{statistic(rows):.3f} ({low:.3f} to {high:.3f}, {len(groups)} tweets)"
+
+
+def gain(rows: np.ndarray) -> float:
+    """In standard deviations of the SFT replies' scores. `rows` holds tuned or not, a score and a length."""
+    before, after = rows[rows[:, 0] == 0, 1], rows[rows[:, 0] == 1, 1]
+    return (after.mean() - before.mean()) / before.std()
+
+
+def matched_gain(rows: np.ndarray) -> float:
+    """The same, with each tuned reply set against the SFT replies within two tokens of its length."""
+    before, after = rows[rows[:, 0] == 0], rows[rows[:, 0] == 1]
+    near = abs(after[:, 2:] - before[:, 2]) <= 2
+    matched = near.any(1)
+    return (after[matched, 1] - near[matched] @ before[:, 1] / near[matched].sum(1)).mean() / before[:, 1].std()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("validation", type=Path)
+    parser.add_argument("--scorer", default="runs/tweets_scorer/export")
+    parser.add_argument("--ppo", type=Path, default=Path("runs/tweets_ppo"))
+    options = parser.parse_args()
+    rows = list(read_rows(options.validation))
+    tweets, replies = ([row[name] for row in rows] for name in ("main_tweet", "reply"))
+    liked = [row["reply_likes"] >= 1 for row in rows]
+    for name, scores in (("the scorer", Classifier(options.scorer)(tweets, replies)), ("length", map(len, replies))):
+        print(f"AUROC of {name}:", interval(auroc, tweets, np.array([liked, list(scores)]).T))
+
+    samples = [sample for sample in read_rows(options.ppo / "samples.jsonl") if sample["split"] == "val"]
+    samples = [sample for sample in samples if sample["step"] in (0, samples[-1]["step"])]
+    table = np.array([[sample["step"] > 0, sample["reward"], sample["length"]] for sample in samples])
+    for name, statistic in (("Gain", gain), ("Gain at matched length", matched_gain)):
+        print(f"{name}, in standard deviations:", interval(statistic, [s["prompt"] for s in samples], table))
+
+
+if __name__ == "__main__":
+    main()
