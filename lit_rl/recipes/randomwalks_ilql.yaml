@@ -4,6 +4,7 @@ model:
   init_args:
     policy:
       class_path: lit_rl.datamodules.walk_policy
+      init_args: {layers: 1, width: 64}  # a larger model memorises whole walks, and joins them up less well
     tokenizer:
       class_path: lit_rl.datamodules.walk_tokenizer
     sampling:
@@ -12,8 +13,10 @@ model:
     eval_samples: 8
     guidance: 100
     eval_guidance: [0, 1, 10]
-    tau: 0.8
-    lr: 1.0e-3
+    tau: 0.9
+    cql_weight: 0.01
+    target_rate: 0.5
+    lr: 2.0e-3
 data:
   class_path: RandomWalksDataModule
 trainer:
