@@ -22,7 +22,7 @@ from lit_rl.models.load import Source
 from lit_rl.objectives import adapt_kl_coef, centre, clipped_policy_loss, later_kl, sampled_kl
 from lit_rl.rewards.base import Rewards
 from lit_rl.runs.ranks import gather
-from lit_rl.types import Batch, Completions, OnlineBatch, Prompt, Prompts, Rollout, Rows, Sample
+from lit_rl.types import Batch, Completions, OnlineBatch, Prompt, Prompts, Rollout, Sample
 
 
 class OnlineAlgorithm(GenerativeAlgorithm):
@@ -43,6 +43,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     """
 
     view = "prompts"
+    whole_groups = False
 
     def __init__(
         self,
@@ -172,9 +173,6 @@ class OnlineAlgorithm(GenerativeAlgorithm):
                     rows = mine if count == 1 else mine.select(chosen[start : start + len(mine)])
                     rows = rows if intact and len(rows) % unit == 0 else replace(rows, group_size=len(rows))
                 yield Update(rows, int(whole.mask[chosen].sum()), int(chosen.sum()), first=epoch == turn == 0)
-
-    def micro_batches(self, rows: Rows, whole_groups: bool = False) -> list[Rows]:
-        return super().micro_batches(rows, whole_groups)
 
     def forward_pass(self, rows: Rollout, update: Update) -> OnlineBatch:  # type: ignore[override]
         hidden = self.policy(rows)

@@ -44,6 +44,8 @@ class Update:
 class Step(LightningModule):
     """Runs updates. Subclasses say what they are (`plan`) and what they cost (`forward_pass`, `loss`)."""
 
+    whole_groups = True  # whether a micro-batch must hold all of a group, as a loss on pairs needs
+
     def __init__(self, micro_batch_size: int | None) -> None:
         super().__init__()
         self.micro_batch_size = micro_batch_size
@@ -83,10 +85,10 @@ class Step(LightningModule):
         """Called after a batch's updates. Returns more `train/` metrics."""
         return {}
 
-    def micro_batches(self, rows: Rows, whole_groups: bool = True) -> list[Any]:
+    def micro_batches(self, rows: Rows) -> list[Any]:
         """Rows of similar length, so that little of the work goes on padding."""
         size, group = self.micro_batch_size or len(rows), rows.group_size
-        size = max(size // group, 1) * group if whole_groups else size
+        size = max(size // group, 1) * group if self.whole_groups else size
         return [piece for part in by_length(rows) for piece in part.split(size)]
 
     @contextmanager

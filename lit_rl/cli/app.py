@@ -43,7 +43,7 @@ class App(LightningCLI):
 
     def __init__(self, command: str, args: list[str]) -> None:
         quieten()
-        self.command, self.args = command, complete(command, args)
+        self.command, self.args = command, complete(args)
         self.checkpoint: Path | None = None
         super().__init__(
             Algorithm,

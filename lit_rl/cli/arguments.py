@@ -1,6 +1,8 @@
 """What the arguments leave unsaid: a recipe's file, and the settings of the run that a checkpoint is from."""
 
 import json
+import os
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from lit_rl.loading import locate, stored_class
 from lit_rl.recipes import recipes
 from lit_rl.runs.checkpoint import accepted_arguments
 from lit_rl.runs.folder import BEST, CONFIG, LAST
+from lit_rl.runs.manifest import check_format
 
 # Stands for a model that came as an object, which the checkpoint itself holds.
 STORED = "<stored>"
@@ -22,7 +25,17 @@ def run_folder_of(found: Path) -> Path | None:
     return folder if (folder / CONFIG).is_file() else None
 
 
-def complete(command: str, args: list[str]) -> list[str]:
+def complete(args: list[str]) -> list[str]:
+    args = _with_stored_settings(args)
+    for flag, name in pairwise(args):
+        if flag in ("--config", "-c") and os.path.isfile(name):
+            with open(name, "rb") as file:
+                if stamp := re.match(rb"# lit_rl config, format (\d+)", file.readline()):
+                    check_format({"format_version": int(stamp[1])}, name)
+    return args
+
+
+def _with_stored_settings(args: list[str]) -> list[str]:
     """Stored settings go first, so that those on the command line win."""
     args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith(("--config=", "-c=")) else [arg])]
     args = [_config_file(arg) if i and args[i - 1] in ("--config", "-c") else arg for i, arg in enumerate(args)]
