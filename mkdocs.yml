@@ -1,0 +1,53 @@
+site_name: lit_rl
+theme: readthedocs
+markdown_extensions: [tables, fenced_code]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+            filters: ["!^_"]
+            docstring_options: {warnings: false}
+nav:
+  - index.md
+  - tutorial.md
+  - Algorithms:
+      - algorithms/online.md
+      - algorithms/ppo.md
+      - algorithms/grpo.md
+      - algorithms/rloo.md
+      - algorithms/reinforce.md
+      - algorithms/ilql.md
+      - algorithms/sft.md
+      - algorithms/dpo.md
+      - algorithms/reward-model.md
+  - models.md
+  - data.md
+  - rewards.md
+  - command-line.md
+  - Recipes:
+      - recipes/index.md
+      - recipes/sentiment.md
+      - recipes/random-walks.md
+      - recipes/chat.md
+      - recipes/tweets.md
+      - recipes/paraphrase.md
+      - recipes/api.md
+      - recipes/gsm8k.md
+  - extending.md
+  - devices.md
+  - speed.md
+  - porting.md
+  - troubleshooting.md
+  - formats.md
+  - limits.md
+  - architecture.md
+  - reference.md
