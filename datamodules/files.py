@@ -82,7 +82,8 @@ def _table(lines: Iterator[str], path: Path, delimiter: str | None) -> Located:
         except csv.Error:
             delimiter = ","
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in first  # A header typed as "prompt, completion" has rows typed the same way.
+    reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = blank + 1
     try:
         header = [name.strip() for name in next(reader)]

@@ -57,6 +57,9 @@ def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may
                 continue
             record["origin"] = origin
             summary.add(record)
+            # Plain text has no prompt by design. Anywhere else, a cell may have been left empty by mistake.
+            prompted = tokenising.samples or example.rejected is not None or "completion" in example.columns
+            summary.promptless += prompted and example.context == [""]
             yield record
 
     if kept is not None:

@@ -23,6 +23,7 @@ class Summary:
 
     rows: int = 0
     cut: int = 0
+    promptless: int = 0
     dropped: dict[str, tuple[int, str]] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
     kinds: dict[str, str] = field(default_factory=dict)  # "pairs", "labels" or "scores" -> the first such row

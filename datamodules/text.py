@@ -229,5 +229,6 @@ class TextDataModule(Serving):
         notes = [f"dropped {n} ({reason}; first at {origin})" for reason, (n, origin) in summary.dropped.items()]
         require(summary.rows, f"The {name} data has no rows to use. {'; '.join(notes).capitalize() or 'It is empty'}.")
         notes += [f"cut {summary.cut} to fit"] * bool(summary.cut)
+        notes += [f"{summary.promptless} have an empty prompt"] * bool(summary.promptless)
         if notes and (self.trainer is None or self.trainer.is_global_zero):
             warnings.warn(f"The {name} data: kept {summary.rows} rows; {'; '.join(notes)}.", stacklevel=1)

@@ -113,6 +113,7 @@ GOOD = {"prompt": "a", "completion": "b", "reward": 1, "chosen": None}
         ("SFT", {"messages": chat("a", "b")[::-1]}, "out of order"),
         ("SFT", {"prompt": "a"}, "no output"),
         ("SFT", {"question": "a"}, "columns="),
+        ("SFT", {"question": "a", "completion": "b"}, "no `prompt`"),
         ("SFT", {"prompt": 7, "completion": "b"}, "must be text"),
         ("ILQL", GOOD | {"reward": None}, "score is missing"),
         ("ILQL", GOOD | {"reward": "high"}, "must be a number"),
@@ -152,6 +153,11 @@ def test_skipped_rows_are_counted_and_reported(row, reason):
     with pytest.warns(match=rf"dropped 1 \({reason}; first at train row 2"):
         _, split = tiny.prepared([tiny.PAIRS[0], {"prompt": "a"} | row], "DPO", max_length=16, truncation_side="right")
     assert len(split.records) == 1
+
+
+def test_an_empty_prompt_is_kept_and_reported():
+    with pytest.warns(match="kept 2 rows; 1 have an empty prompt"):
+        tiny.prepared([GOOD, GOOD | {"prompt": ""}])
 
 
 def test_the_response_survives_a_cut():

@@ -67,6 +67,7 @@ def test_other_sources():
     for source in (table, pandas.DataFrame(rows), Path("rows [1].parquet"), "my [saved] rows", "splits"):
         assert turns(source) == expected
     assert turns(write("prompts.txt", "\ufeffNone\r\n\r\n007\r\n")) == [["None"], ["007"]]
+    assert turns(write("typed.csv", 'prompt, completion\na, b\nc, " d"\n')) == [["a", "b"], ["c", " d"]]
     assert turns(write("one.csv", 'prompt\nit is "so"; yes\n')) == [['it is "so"; yes']]
 
 
