@@ -11,7 +11,7 @@ model:
       - class_path: LabelConsistency
         init_args: {weight: 0.3}
       - class_path: CopyPenalty
-        init_args: {weight: 0.5}
+        init_args: {weight: 0.9}
     sampling:
       max_new_tokens: 64
       min_new_tokens: 3
@@ -25,6 +25,10 @@ model:
       temperature: 0
     group_size: 4
     lr: 3.0e-4
+    scheduler:
+      class_path: torch.optim.lr_scheduler.CosineAnnealingLR
+      init_args:
+        T_max: 220  # keep this equal to max_steps
     kl_coef: 0.01
     kl_estimator: k1
 data:
@@ -32,8 +36,10 @@ data:
   init_args:
     prompt_template: "Paraphrase this sentence: {prompt}"
     min_words: 6
+    max_prompt_length: 40
+    truncation_side: null  # leave longer sentences out, rather than rewrite half of one
     batch_size: 8
-    max_validation_rows: 200
+    max_validation_rows: 300
 trainer:
   default_root_dir: runs/sst_paraphrase
   max_steps: 220
