@@ -57,7 +57,7 @@ class DPO(GenerativeAlgorithm):
             gains = gains / batch.mask.sum(1)
         chosen, rejected = gains.view(-1, 2).T
         margin = chosen - rejected
-        batch.log("accuracy", batch.pair_mean((margin.sign() + 1) / 2))
+        batch.log("accuracy", batch.pair_mean((margin.round(decimals=3).sign() + 1) / 2))  # Rounding noise is a tie.
         batch.log("margin", batch.pair_mean(self.beta * margin))
         batch.log("chosen_reward", batch.pair_mean(self.beta * chosen))
         batch.log("rejected_reward", batch.pair_mean(self.beta * rejected))

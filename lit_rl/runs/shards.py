@@ -43,7 +43,7 @@ class Shards(nn.Module):
         self.stacks: list[Any] = layer_stacks(self.parts)
         for number, stack in enumerate(self.stacks):
             for i, layer in enumerate(stack):
-                unit = fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+                unit: Any = fully_shard(layer, mesh=mesh, reshard_after_forward=True)
                 # By default FSDP prefetches whatever ran before, which differs between ranks.
                 unit.set_modules_to_backward_prefetch([stack[max(i - 1, 0)]])
             stack[0].register_forward_pre_hook(partial(self._wait_for_turn, number), prepend=True)

@@ -44,6 +44,8 @@ def test_two_steps(cli, tiny_hub, chain):
             flags += [f"--data.{split}={rows.save('rows.json', DATA[name])}" for split in ("train", "validation")]
         if name == "gsm8k_grpo":
             flags += [f"--model.{kind}.max_new_tokens=8" for kind in ("sampling", "eval_sampling")]
+        if name == "sst_paraphrase":  # The tiny tokenizer spends a token on each letter.
+            flags += ["--data.max_prompt_length=64"]
         cli("fit", "--config", name, *flags)
         *_, step, validation = read_metrics(Path("runs", name, "metrics.csv"))
         assert step["step"] == validation["step"] == 2
