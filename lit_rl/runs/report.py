@@ -67,6 +67,7 @@ def report(folders: list[Path]) -> str:
         runs=runs,
         colours=charts.COLOURS,
         headlines=[name for name in HEADLINES if any(name in run.latest("val/") for run in runs)],
+        phases=[phase for phase in PHASES if any(run.seconds[phase] for run in runs)],
         charts=list(charts.draw(runs)),
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},
     )
