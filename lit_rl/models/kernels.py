@@ -1,5 +1,8 @@
 """Faster kernels for the same arithmetic. Results change by rounding alone."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -37,8 +40,9 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x, weight):
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
-    if x.is_cpu and bias is None and 4 <= len(x) <= 64:  # With few rows, MKL is much faster in this order.
-        return (weight @ x.T).T.contiguous()
+    if x.is_cpu and bias is None and 4 <= len(x) <= 64 and weight.is_contiguous():
+        # With few rows, MKL is much faster in this order. Small parts are transposed back within the cache.
+        return torch.cat([(part @ x.T).T for part in weight.split(2048)], 1)
     return F.linear(x, weight, bias)
 
 
@@ -67,6 +71,19 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     if not _suits_onednn(x, weight):
         return type(layer).forward(layer, x)
     return _Linear.apply(x.flatten(0, -2), weight, layer.bias).unflatten(0, x.shape[:-1])
+
+
+@contextmanager
+def grouped_attention(device: torch.device) -> Iterator[None]:
+    """Given a mask, transformers copies the cache for each query head. Only CUDA's kernels need that."""
+    switch = "TRANSFORMERS_SDPA_FORCE_GQA"
+    if ours := device.type == "cpu" and switch not in os.environ:
+        os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[switch]
 
 
 def use_fast_kernels(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rl.errors import require
 from lit_rl.models.head import Head, LinearHead, OpaqueHead, TokenScores, score_tokens
+from lit_rl.models.kernels import grouped_attention
 from lit_rl.models.load import Loaded, set_precision
 from lit_rl.models.network import Network, align_left, layer_stacks
 from lit_rl.models.probe import Shortcuts, probe
@@ -156,7 +157,8 @@ class Policy(Network):
         inputs = {"input_ids": ids, "attention_mask": mask.long(), str(self.cache_argument): cache}
         if self.takes_positions:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        return self.run(**inputs, use_cache=True)
+        with grouped_attention(ids.device):
+            return self.run(**inputs, use_cache=True)
 
     def encode(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         """The encoder's states and mask for each distinct prompt, and which of them each row has."""

@@ -59,3 +59,10 @@ def test_onednn_changes_nothing(monkeypatch, family):
         tiny.fit(module, accelerator="cpu")
         results.append(tiny.weights(module))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 64, 65])
+def test_a_product_in_parts_is_the_plain_one(monkeypatch, rows):
+    monkeypatch.setattr(kernels, "MKL_IS_SLOW", False)
+    x, weight = torch.randn(rows, 8), torch.randn(5000, 8)
+    assert_close(kernels.product(x, weight), x @ weight.T)
