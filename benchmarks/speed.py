@@ -91,20 +91,22 @@ def in_new_process(name: str, side: str, options: argparse.Namespace) -> dict[st
 def compare(options: argparse.Namespace) -> None:
     rate = matmul_rate()
     machine = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads"
-    print(f"{machine}, {rate / 1e9:.0f} GFLOP/s. Seconds per step: mean (range over {options.rounds} rounds).\n")
+    print(f"{machine}. Seconds per step: mean (range over {options.rounds} rounds).\n")
     print("| Workload | Baseline | Its seconds | Ours | Speed-up | Its GB | Ours | Our phases | Share of matmul rate |")
     print("|---" * 9 + "|")
     for name in options.workloads:
         sides = WORKLOADS[name].baseline, "ours"
         rounds = [[in_new_process(name, side, options) for side in sides] for _ in range(options.rounds)]
         theirs, ours = zip(*rounds, strict=True)
+        rate = max(rate, matmul_rate())  # One reading may fall in a moment when the machine is busy.
         times = [[run["seconds"] for run in runs] for runs in (theirs, ours)]
         cells = [name, sides[0], *(f"{fmean(t):.2f} ({min(t):.2f}–{max(t):.2f})" for t in times)]
         cells.append(f"{fmean(times[0]) / fmean(times[1]):.1f}×")
         cells += [f"{max(run['memory'] for run in runs):.1f}" for runs in (theirs, ours)]
         phases = [phase for phase in ("sample", "reference", "update") if phase in ours[0]["phases"]]
         cells.append(", ".join(f"{phase} {fmean(run['phases'][phase] for run in ours):.2f}" for phase in phases))
-        cells.append(f"{ours[0]['operations'] / fmean(times[1]) / rate:.0%}" if ours[0]["operations"] else "")
+        work = ours[0]["operations"]
+        cells.append(f"{work / fmean(times[1]) / rate:.0%} of {rate / 1e9:.0f} GFLOP/s" if work else "")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
