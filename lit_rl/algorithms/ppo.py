@@ -1,7 +1,8 @@
 """PPO (Schulman et al. 2017, arXiv:1707.06347), with a value head on the policy's own hidden states.
 
 Ziegler et al. 2019 put a sampled KL into each token's reward. Here a token's reward holds the KL of the
-next position, which that token led to, and each position's own KL is differentiated in the loss.
+next position, which that token led to, and each position's own KL is differentiated in the loss. Whitening
+divides both parts alike, so it changes the size of the gradient and not the price of a nat.
 """
 
 from collections.abc import Sequence
@@ -58,6 +59,7 @@ class PPO(OnlineAlgorithm):
         self.gamma, self.gae_lambda, self.whiten_advantages = gamma, gae_lambda, whiten_advantages
         self.value_coef, self.value_clip, self.entropy_coef = value_coef, value_clip, entropy_coef
         self.value_head, self.head_lr = ValueHead(self.policy.width).to(self.policy.device), head_lr
+        self._spread = 1.0  # what whitening divided this rollout's advantages by
 
     @torch.no_grad()
     def rollout(self, prompts: Prompts | Sequence[Prompt]) -> Rollout:
@@ -67,8 +69,12 @@ class PPO(OnlineAlgorithm):
         return rollout
 
     def advantages(self, rollout: Rollout) -> Tensor:
-        advantages = self._gae(rollout)
-        return whiten(advantages, rollout.mask & rollout.scored[:, None]) if self.whiten_advantages else advantages
+        advantages, counted = self._gae(rollout), rollout.mask & rollout.scored[:, None]
+        if not self.whiten_advantages:
+            return advantages
+        spread = float(advantages[counted].std()) if counted.sum() > 1 else 1.0
+        self._spread = max(spread, self.kl_coef / 10, 1e-8)  # Equal advantages have no spread to divide by.
+        return whiten(advantages, counted)
 
     def token_advantages(self, advantages: Tensor, rollout: Rollout) -> Tensor:
         return advantages  # GAE has already charged for the later KL.
@@ -81,7 +87,8 @@ class PPO(OnlineAlgorithm):
         policy_loss = batch.token_mean(clipped_policy_loss(batch.ratio, batch.advantages, self.clip, self.clip))
         batch.log("value_loss", value_loss)
         batch.log("policy_loss", policy_loss)
-        loss = policy_loss + self.value_coef * value_loss + self.kl_coef * batch.token_mean(batch.kl)
+        kl_weight = self.kl_coef / self._spread
+        loss = policy_loss + self.value_coef * value_loss + kl_weight * batch.token_mean(batch.kl)
         return loss - self.entropy_coef * batch.token_mean(batch.entropy) if self.entropy_coef else loss
 
     def _gae(self, rollout: Rollout) -> Tensor:

@@ -15,7 +15,7 @@ model:
     lr: 4.0e-5
     head_lr: 2.0e-4
     gae_lambda: 1.0
-    kl_coef: 0.02
+    kl_coef: 0.003  # The scores have a standard deviation of about 0.035.
 data:
   class_path: TweetsDataModule
   init_args:
@@ -24,8 +24,8 @@ data:
     max_validation_rows: 128
 trainer:
   default_root_dir: runs/tweets_ppo
-  max_steps: 30
+  max_steps: 36
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
-  val_check_interval: 30
+  val_check_interval: 36
