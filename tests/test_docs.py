@@ -1,6 +1,10 @@
-"""Runs each page's `python` and `sh` blocks in order, on tiny models. A block that opens with a file name is saved."""
+"""Runs the example scripts, and each page's `python` and `sh` blocks in order, on tiny models.
+
+A block that opens with a file name is saved.
+"""
 
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -51,3 +55,16 @@ def test_code_blocks(page, cli, tiny_hub, monkeypatch):
                 program, *arguments = shlex.split(line, comments=True)
                 assert program == "lit-rl"
                 cli(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [
+        ("chat_with_lora", r"'role': 'assistant'"),
+        ("steer_with_ilql", r"guidance 4: \d+ of 32"),
+        ("own_task", r"(?s)(\d+ of \d+ are wrong.*){2}"),
+    ],
+)
+def test_example_scripts(script, printed, tiny_hub, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{script}.py"), run_name="__main__")
+    assert re.search(printed, capsys.readouterr().out)
