@@ -31,8 +31,6 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     work = WORKLOADS[options.workloads[0]]
     work = replace(work, rows=work.rows * options.batch_factor)
     torch.manual_seed(0)
-    if options.no_onednn:
-        import_module("lit_rl.models.kernels").MKL_IS_SLOW = False  # type: ignore[attr-defined]
     model, tokenizer = workloads.load(work, options.from_config)
     rows = workloads.rows(work, options.pairs, tokenizer)
     operations = useful_operations(work, model, [tokenizer.encode(row["prompt"]) for row in rows[work.rows :]])
@@ -119,7 +117,6 @@ def main() -> None:
     parser.add_argument("--side", choices=list(SIDES), help="run one side of one workload, and print JSON")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiply the rows in a batch")
     parser.add_argument("--micro-batch-size", type=int, help="for our side")
-    parser.add_argument("--no-onednn", action="store_true", help="keep our side to the baseline's matmul kernel")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"There is no workload {', '.join(unknown)}. Choose from {', '.join(WORKLOADS)}.")

@@ -16,16 +16,12 @@ class MetricsLogger(Recorder):
     `num_sanity_val_steps=-1` the untrained model's validation is the row of step 0.
     """
 
-    _reported: frozenset[str] = frozenset()
-
     def record(self, trainer: Trainer, module: Any, split: str) -> None:
-        self._reported |= frozenset(module.latest_metrics)
         if is_partial(trainer):
             return
-        # What a subclass logs with `self.log` is in the Trainer's metrics. So is the last value of each of the
-        # module's own, also where this step has none.
+        # What a subclass logs with `self.log` is in the Trainer's metrics, beside those of the other splits.
         others = ("val/", "test/", "train/", "time/", "step")
-        logged = {k: v for k, v in trainer.callback_metrics.items() if k not in self._reported}
+        logged = trainer.callback_metrics
         own = {k: v for k, v in logged.items() if k.startswith(f"{split}/") or not k.startswith(others)}
         row = {"step": trainer.global_step} | {k: float(v) for k, v in (own | module.latest_metrics).items()}
         path = self.folder(trainer) / METRICS

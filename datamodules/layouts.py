@@ -42,12 +42,12 @@ def parse_row(row: Any, bare_prompts: bool) -> Example:
         name = "messages" if "messages" in given else "dialogue"
         return Example(_turns(given[name], f"`{name}`"), score, None, columns)
     if "completion" in given:
-        require(
-            prompt,
-            "There is a `completion` but no `prompt`. Say which column it is, as in columns={'prompt': 'question'}, "
-            "or call the completion `text` to train on it alone.",
-        )
-        return Example(_followed(prompt or [], given["completion"], "completion"), score, None, columns)
+        if prompt is None:
+            raise UsageError(
+                "There is a `completion` but no `prompt`. Say which column it is, as in "
+                "columns={'prompt': 'question'}, or call the completion `text` to train on it alone."
+            )
+        return Example(_followed(prompt, given["completion"], "completion"), score, None, columns)
     if "text" in given and (prompt is None or not bare_prompts):
         return Example(["", text(given["text"], "text")], score, None, columns)
     if prompt is None:

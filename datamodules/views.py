@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_rl.datamodules.layouts import number, with_reply
 from lit_rl.datamodules.truncation import cut_prompt, fit
-from lit_rl.errors import require
+from lit_rl.errors import UsageError, require
 from lit_rl.types import Example
 
 Record = dict[str, Any]
@@ -150,8 +150,8 @@ def _check_replies(example: Example, view: str) -> None:
         count = len(example.turns)
         problem = "There is a prompt but no output" if count == 1 else f"The {count} turns end without an output"
         odd = ", an odd number of turns" if count > 1 and not example.is_chat else ""
-        require(
-            False, f"{problem}{odd}. This algorithm learns from outputs: add a `completion` or a last assistant turn."
+        raise UsageError(
+            f"{problem}{odd}. This algorithm learns from outputs: add a `completion` or a last assistant turn."
         )
     require(
         view != "pairs" or example.rejected is not None,

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
-from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
 from lit_rl.algorithms.checks import check_trainer
+from lit_rl.algorithms.optimizers import Scheduler, check_scheduler, make_optimizer, make_scheduler
 from lit_rl.algorithms.step import Step, Update
 from lit_rl.errors import require, require_at_least
 from lit_rl.models.allocator import keep_freed_memory
@@ -43,7 +44,9 @@ class Algorithm(Step):
     Args:
         lr: The learning rate. By default the algorithm's own, ten times higher with LoRA.
         optimizer: Makes the optimiser from the parameters. By default AdamW without weight decay.
-        scheduler: Makes a scheduler from the optimiser. It advances once per batch.
+        scheduler: "cosine" or "linear", which reach 0 as training ends, or something that makes a scheduler from
+            the optimiser. It advances once per batch. By default the rate is constant.
+        warmup_steps: Batches over which the rate first rises from 0.
         micro_batch_size: The most sequences in one forward pass. It bounds memory, and does not change
             the result.
     """
@@ -62,12 +65,14 @@ class Algorithm(Step):
         *,
         lr: float | None = None,
         optimizer: OptimizerCallable | None = None,
-        scheduler: LRSchedulerCallable | None = None,
+        scheduler: Scheduler = None,
+        warmup_steps: int = 0,
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__(micro_batch_size)
         require_at_least(0, lr=lr)
         require_at_least(1, micro_batch_size=micro_batch_size)
+        check_scheduler(scheduler, warmup_steps)
         frame = inspect.currentframe()
         assert frame is not None
         self.arguments, settings = constructor_arguments(frame, Algorithm)
@@ -75,7 +80,7 @@ class Algorithm(Step):
         self._hparams_initial = dict(settings)
         self.lr = lr
         self.head_lr: float | None = None
-        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self._optimizer, self._scheduler, self.warmup_steps = optimizer, scheduler, warmup_steps
         self.reference = None
         self.seed = torch.initial_seed()
         self._rates: list[float] = []
@@ -107,29 +112,18 @@ class Algorithm(Step):
         heads = [p for p in self.parameters() if p.requires_grad and id(p) not in ours]
         require(body or heads, "Every weight is frozen, so there is nothing to train.")
         lr = self.lr
-        if lr is None and self._make_optimizer is None:
+        if lr is None and self._optimizer is None:
             lr = self.default_lr * (10 if hasattr(self.network.model, "peft_config") else 1)
         groups: list[Any] = [
             {"params": parameters} | ({} if rate is None else {"lr": rate})
             for parameters, rate in ((body, lr), (heads, lr if self.head_lr is None else self.head_lr))
             if parameters
         ]
-        optimizer: torch.optim.Optimizer
-        if self._make_optimizer is None:
-            # Lightning cannot clip a fused optimiser's gradients while a scaler is in use.
-            fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
-            optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=fused)
-        else:
-            optimizer = self._make_optimizer(groups)
-            usual = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
-            require(
-                lr is None or optimizer.defaults.get("lr") in (lr, usual),
-                f"lr is {lr}, but the optimizer has its own lr of {optimizer.defaults.get('lr')}. Give one.",
-            )
+        optimizer = make_optimizer(self.trainer, self._optimizer, groups, lr)
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
-        if self._make_scheduler is None:
+        scheduler = make_scheduler(self.trainer, self._scheduler, self.warmup_steps, optimizer)
+        if scheduler is None:
             return optimizer
-        scheduler = self._make_scheduler(optimizer)
         schedule = {"scheduler": scheduler, "interval": "step", "monitor": getattr(scheduler, "monitor", None)}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 

@@ -174,9 +174,11 @@ class GenerativeAlgorithm(Algorithm):
             for i in range(len(rows))
         ]
 
+    def _respond_to_evaluate(self, prompts: Prompts, guide: Guide | None) -> tuple[Completions, list[Sample]]:
+        return self.respond(prompts, self.eval_sampling, self.eval_samples, (self.seed, EVALUATION_STREAM), guide)
+
     def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
-        seed = self.seed, EVALUATION_STREAM
-        return self.respond(prompts, self.eval_sampling, self.eval_samples, seed, self.guide())[1]
+        return self._respond_to_evaluate(prompts, self.guide())[1]
 
     def evaluate(self, batch: Batch) -> Evaluation:
         result = super().evaluate(batch)
@@ -193,8 +195,7 @@ class GenerativeAlgorithm(Algorithm):
         if batch.choices:
             samples = self._choose_labels(batch.prompts, batch.choices)
         else:
-            seed = self.seed, EVALUATION_STREAM
-            samples = self.respond(batch.prompts, self.eval_sampling, self.eval_samples, seed, self.guide())[1]
+            samples = self._respond_to_evaluate(batch.prompts, self.guide())[1]
         count = len(samples) // len(batch.prompts)
         return [sample | {"origin": batch.prompts.origins[i // count]} for i, sample in enumerate(samples)]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_rl.algorithms.generative import EVALUATION_STREAM, GenerativeAlgorithm
+from lit_rl.algorithms.generative import GenerativeAlgorithm
 from lit_rl.algorithms.metrics import response_metrics
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least, require_choice
@@ -158,11 +158,10 @@ class ILQL(GenerativeAlgorithm):
         return self._generate(prompts, self.guide(guidance), sampling)
 
     def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
-        seed = self.seed, EVALUATION_STREAM
         return [
             sample | {"guidance": beta}
             for beta in self.eval_guidance
-            for sample in self.respond(prompts, self.eval_sampling, self.eval_samples, seed, self.guide(beta))[1]
+            for sample in self._respond_to_evaluate(prompts, self.guide(beta))[1]
         ]
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.generative import EVALUATION_STREAM, GenerativeAlgorithm
+from lit_rl.algorithms.generative import GenerativeAlgorithm
 from lit_rl.algorithms.metrics import response_metrics
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
@@ -208,8 +208,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         return metrics
 
     def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
-        seed = self.seed, EVALUATION_STREAM
-        completions, samples = self.respond(prompts, self.eval_sampling, self.eval_samples, seed)
+        completions, samples = self._respond_to_evaluate(prompts, None)
         return self._with_kl(samples, self._compare_with_reference(completions, "exact")["kl"])
 
     def saved_state(self) -> dict[str, Any]:

@@ -53,6 +53,7 @@ class Step(LightningModule):
         # For callbacks: the latest step's or evaluation's responses from all ranks, and its metrics.
         self.samples: list[Sample] = []
         self.latest_metrics: dict[str, float] = {}
+        self._reported: dict[str, set[str]] = {}
         self._skips_in_a_row = 0
         self._updates: Iterable[Update] = ()
         self._current: tuple[Rows | None, Update, bool] | None = None
@@ -164,6 +165,12 @@ class Step(LightningModule):
     def report(self, metrics: dict[str, float]) -> None:
         """Log values that are already global."""
         self.latest_metrics = metrics
+        # Lightning would go on showing the last value of a metric that this step lacks.
+        results, hook = self.trainer._results or {}, str(self._current_fx_name)
+        for name in self._reported.get(hook, set()) - metrics.keys():
+            results.pop(f"{hook}.{name}", None)
+            self.trainer.callback_metrics.pop(name, None)
+        self._reported[hook] = set(metrics)
         headline = ("reward", "kl") if any(name.endswith("/reward") for name in metrics) else ("loss",)
         step = self.global_step + self.trainer.training  # Loggers count finished steps, as max_steps does.
         for name, value in (metrics | {"step": step} if self.trainer.state.fn == "fit" else metrics).items():

@@ -6,10 +6,7 @@ model:
     quantize: nf4
     lora: {r: 32, lora_alpha: 32}
     lr: 1.0e-3  # 2.0e-4 for decoder-only models
-    scheduler:
-      class_path: torch.optim.lr_scheduler.CosineAnnealingLR
-      init_args:
-        T_max: 700  # keep this equal to max_steps
+    scheduler: cosine
 data:
   class_path: APIPromptsDataModule
   init_args:

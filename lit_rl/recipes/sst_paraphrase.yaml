@@ -25,10 +25,7 @@ model:
       temperature: 0
     group_size: 4
     lr: 3.0e-4
-    scheduler:
-      class_path: torch.optim.lr_scheduler.CosineAnnealingLR
-      init_args:
-        T_max: 220  # keep this equal to max_steps
+    scheduler: cosine
     kl_coef: 0.01
     kl_estimator: k1
 data:

@@ -56,3 +56,6 @@ def rescale_rates(optimizer: Any, schedulers: list[Any], old: list[float], new: 
             for scheduler in schedulers:
                 if hasattr(scheduler, "base_lrs"):
                     scheduler.base_lrs[i] = now
+        for scheduler in schedulers:
+            if type(scheduler) is torch.optim.lr_scheduler.LambdaLR:  # A raised max_steps stretches a named schedule.
+                group["lr"] = now * scheduler.lr_lambdas[i](scheduler.last_epoch)

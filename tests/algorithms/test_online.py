@@ -1,14 +1,19 @@
 import copy
 import itertools
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from torch.testing import assert_close
 
 import lit_rl
 from lit_rl import GRPO, REINFORCE, RLOO, Sampling, UsageError
+from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.datamodules import TextDataModule
+from lit_rl.rewards import Reward
+from lit_rl.runs.folder import read_metrics
 from lit_rl.types import Completions
 from tests import tiny
 
@@ -193,10 +198,23 @@ def test_ppo_equals_a_naive_loop():
             value, target = values(*row), old_value + gain
             clipped = old_value + (value - old_value).clamp(-0.01, 0.01)
             loss += 0.1 * 0.5 * torch.maximum((value - target) ** 2, (clipped - target) ** 2).sum()
-            loss += 0.3 * exact_kl(policy, reference, *row, 1).sum()
+            loss += 0.3 / every.std() * exact_kl(policy, reference, *row, 1).sum()
             loss -= 0.02 * torch.distributions.Categorical(logits=tiny.plain_logits(policy, *row)).entropy().sum()
         descend([*policy.parameters(), *head.parameters()], loss / len(every), 0.05)
     assert_close(tiny.weights(module), torch.cat([tiny.weights(policy), tiny.weights(head)]), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("whiten", [True, False])
+@pytest.mark.parametrize("scale", [0.02, 5])
+def test_ppo_settles_at_the_optimum_whatever_the_size_of_the_rewards(scale, whiten):
+    """The best policy is the reference times exp(reward / kl_coef), which here has odds of e to 1."""
+    module = lit_rl.PPO(
+        tiny.constant_model([0.5, 0.5]), lambda completion_ids: [scale * ids[0] for ids in completion_ids],
+        tokenizer=tiny.letters(2), sampling=Sampling(1), kl_coef=scale, whiten_advantages=whiten, value_coef=0,
+        group_size=256, update_epochs=1, optimizer=tiny.sgd(1 if whiten else 2 / scale),
+    )  # fmt: skip
+    module.policy.requires_grad_(False).model.lm_head.requires_grad_(True)
+    assert fmean(tiny.fit(module, ["a"], steps=15)["reward"][5:]) / scale == pytest.approx(0.731, abs=0.03)
 
 
 def test_max_update_kl_ends_the_updates():
@@ -208,6 +226,36 @@ def test_max_update_kl_ends_the_updates():
 def test_a_step_is_a_batch_for_schedulers_too():
     module = tiny.module("PPO", lr=0.1, scheduler=lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.5))
     assert tiny.fit(module, steps=3)["lr"] == pytest.approx([0.1, 0.05, 0.025])
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors"),
+    [
+        ({"scheduler": "linear"}, [1, 0.75, 0.5, 0.25]),
+        ({"scheduler": "cosine"}, [1, 0.85355, 0.5, 0.14645]),
+        ({"warmup_steps": 2}, [0, 0.5, 1, 1]),
+        ({"scheduler": "linear", "warmup_steps": 2}, [0, 0.5, 1, 0.5]),
+    ],
+)
+def test_named_schedules_span_the_run(settings, factors):
+    by_steps = tiny.fit(tiny.module("PPO", lr=1e-3, **settings), steps=4)
+    by_epochs = tiny.fit(tiny.module("PPO", lr=1e-3, **settings), steps=-1, max_epochs=2)
+    assert by_steps["lr"] == by_epochs["lr"] == pytest.approx([1e-3 * x for x in factors], abs=1e-8)
+
+
+def test_a_named_schedule_stretches_when_a_resume_adds_steps():
+    tiny.fit(tiny.module("SFT", lr=1e-3, scheduler="linear"), steps=2, callbacks=[SafeCheckpoint()])
+    history = tiny.fit(tiny.module("SFT", lr=2e-3, scheduler="linear"), steps=4, ckpt_path="checkpoints/last.ckpt")
+    assert history["lr"] == pytest.approx([1e-3, 0.5e-3])
+
+
+def test_a_metric_that_a_step_lacks_is_not_repeated():
+    answers = iter([1.0, None])
+    sometimes = Reward(lambda completions: [next(answers)] * len(completions), "sometimes")
+    module = tiny.module("RLOO", reward=[tiny.vowels, sometimes])
+    tiny.fit(module, steps=2, logger=CSVLogger(".", "", ""), log_every_n_steps=1)
+    assert ["train/reward/sometimes" in row for row in read_metrics(Path("metrics.csv"))] == [True, False]
+    assert "train/reward/sometimes" not in module.trainer.callback_metrics
 
 
 def test_the_kl_coefficient_follows_its_target():
@@ -266,6 +314,8 @@ def test_a_frozen_encoder_stays_as_it_was():
         ("PPO", {"updates_per_epoch": 9}, "only 4 samples"),
         ("PPO", {"reward": None}, "needs a `reward`"),
         ("PPO", {"reward": lambda completions, answer: []}, "needs `answer`"),
+        ("PPO", {"scheduler": "cosin"}, "Choose one of 'cosine', 'linear'"),
+        ("PPO", {"scheduler": torch.optim.lr_scheduler.LinearLR, "warmup_steps": 2}, "warmup_steps"),
         ("PPO", {"lora": {"rank": 2}}, "LoraConfig"),
     ],
 )

@@ -4,6 +4,7 @@ import resource
 import signal
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 from torch.testing import assert_close
@@ -32,6 +33,18 @@ def test_a_checkpoint_opens_whole_and_without_pickle(saved, algorithm, named, lo
         for name, value in module.state_dict().items():
             if "original_module" not in name:  # peft keeps the untrained head that it replaced, and never uses it.
                 assert_close(loaded.state_dict()[name], value)
+
+
+def test_a_resume_within_an_epoch_keeps_a_named_schedule():
+    class Stop(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 3
+
+    whole, first, second = (tiny.module("SFT", lr=1e-2, scheduler="cosine", warmup_steps=1) for _ in range(3))
+    tiny.fit(whole, steps=-1, max_epochs=3)
+    tiny.fit(first, steps=-1, max_epochs=3, callbacks=[SafeCheckpoint(), Stop()])
+    assert len(fit(second, steps=-1, max_epochs=3, resume=True)["lr"]) == 3
+    assert torch.equal(tiny.weights(second), tiny.weights(whole))
 
 
 def test_frozen_parts_come_back_from_their_source(saved):
