@@ -166,7 +166,8 @@ class Step(LightningModule):
         """Log values that are already global."""
         self.latest_metrics = metrics
         # Lightning would go on showing the last value of a metric that this step lacks.
-        results, hook = self.trainer._results or {}, str(self._current_fx_name)
+        results: Any = self.trainer._results
+        hook = str(self._current_fx_name)
         for name in self._reported.get(hook, set()) - metrics.keys():
             results.pop(f"{hook}.{name}", None)
             self.trainer.callback_metrics.pop(name, None)
