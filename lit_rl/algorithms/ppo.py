@@ -3,6 +3,9 @@
 Ziegler et al. 2019 put a sampled KL into each token's reward. Here a token's reward holds the KL of the
 next position, which that token led to, and each position's own KL is differentiated in the loss. Whitening
 divides both parts alike, so it changes the size of the gradient and not the price of a nat.
+
+A value is the head's output plus the first rollout's mean reward. A head that had to learn that constant would
+err by more than small rewards vary, and its errors would drown the advantages.
 """
 
 from collections.abc import Sequence
@@ -59,6 +62,7 @@ class PPO(OnlineAlgorithm):
         self.gamma, self.gae_lambda, self.whiten_advantages = gamma, gae_lambda, whiten_advantages
         self.value_coef, self.value_clip, self.entropy_coef = value_coef, value_clip, entropy_coef
         self.value_head, self.head_lr = ValueHead(self.policy.width).to(self.policy.device), head_lr
+        self.value_offset: float | None = None
         self._spread = 1.0  # what whitening divided this rollout's advantages by
 
     @torch.no_grad()
@@ -69,6 +73,9 @@ class PPO(OnlineAlgorithm):
         return rollout
 
     def advantages(self, rollout: Rollout) -> Tensor:
+        if self.value_offset is None and rollout.scored.any():
+            scores = rollout.rewards[rollout.scored]
+            self.value_offset = float(scores.mean()) if len(scores) > 1 else 0.0
         advantages, counted = self._gae(rollout), rollout.mask & rollout.scored[:, None]
         if not self.whiten_advantages:
             return advantages
@@ -94,4 +101,12 @@ class PPO(OnlineAlgorithm):
     def _gae(self, rollout: Rollout) -> Tensor:
         has_next, next_kl = (F.pad(x[:, 1:], (0, 1)) for x in (rollout.mask, rollout.kl))
         rewards = torch.where(has_next, -self.kl_coef * next_kl, rollout.rewards[:, None])
-        return gae(rewards, rollout.extras["values"], rollout.mask, self.gamma, self.gae_lambda)
+        values = rollout.extras["values"] + (self.value_offset or 0.0)
+        return gae(rewards, values, rollout.mask, self.gamma, self.gae_lambda)
+
+    def saved_state(self) -> dict[str, Any]:
+        return super().saved_state() | {"value_offset": self.value_offset}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
+        self.value_offset = state.get("value_offset", 0.0)

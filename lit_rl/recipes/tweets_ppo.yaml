@@ -13,7 +13,6 @@ model:
     eval_samples: 2
     update_epochs: 1
     lr: 4.0e-5
-    head_lr: 2.0e-4
     gae_lambda: 1.0
     kl_coef: 0.003  # The scores have a standard deviation of about 0.035.
 data:

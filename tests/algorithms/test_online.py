@@ -12,7 +12,7 @@ import lit_rl
 from lit_rl import GRPO, REINFORCE, RLOO, Sampling, UsageError
 from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.datamodules import TextDataModule
-from lit_rl.rewards import Reward
+from lit_rl.rewards import Constant, Reward
 from lit_rl.runs.folder import read_metrics
 from lit_rl.types import Completions
 from tests import tiny
@@ -184,9 +184,10 @@ def test_ppo_equals_a_naive_loop():
     rows, olds, gains = tiny.unpadded(rollouts[0]), [], []
     for row, reward in zip(rows, rollouts[0].rewards, strict=True):
         value, kl = values(*row).tolist(), exact_kl(policy, reference, *row, 1).tolist()
-        rewards, following, gain = [-0.3 * x for x in kl[1:]] + [reward], [*value[1:], 0], [0]
+        offset = rollouts[0].rewards.mean()
+        rewards, full, gain = [-0.3 * x for x in kl[1:]] + [reward], [*(v + offset for v in value), 0], [0]
         for t in reversed(range(len(value))):
-            gain.insert(0, rewards[t] + 0.9 * following[t] - value[t] + 0.9 * 0.95 * gain[0])
+            gain.insert(0, rewards[t] + 0.9 * full[t + 1] - full[t] + 0.9 * 0.95 * gain[0])
         gains.append(torch.tensor(gain[:-1]))
         olds.append((tiny.plain_log_probs(policy, *row).detach(), torch.tensor(value)))
     every = torch.cat(gains)
@@ -215,6 +216,13 @@ def test_ppo_settles_at_the_optimum_whatever_the_size_of_the_rewards(scale, whit
     )  # fmt: skip
     module.policy.requires_grad_(False).model.lm_head.requires_grad_(True)
     assert fmean(tiny.fit(module, ["a"], steps=15)["reward"][5:]) / scale == pytest.approx(0.731, abs=0.03)
+
+
+def test_ppo_does_not_mind_a_constant_in_the_reward():
+    modules = [tiny.module("PPO", reward=[tiny.vowels, Constant(c)], optimizer=tiny.sgd(0.02)) for c in (0, 7)]
+    for module in modules:
+        tiny.fit(module, steps=3)
+    assert_close(*map(tiny.weights, modules), atol=1e-4, rtol=0)
 
 
 def test_max_update_kl_ends_the_updates():
