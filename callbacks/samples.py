@@ -48,7 +48,9 @@ class SampleLogger(Recorder):
             rows = [(a["prompt"], a["response"], a["reward"], b["response"], b["reward"]) for a, b in pairs]
             before, after = (sample["step"] for sample in pairs[0])
             header = "Prompt", f"Before (step {before})", "Reward", f"After (step {after})", "Reward"
-            show_table("Samples", header, rows)
+            kept = [i for i, column in enumerate(zip(*rows, strict=True)) if any(x is not None for x in column)]
+            title = f"Samples at guidance {pairs[0][1]['guidance']:g}" if "guidance" in pairs[0][1] else "Samples"
+            show_table(title, [header[i] for i in kept], [[row[i] for i in kept] for row in rows])
 
 
 def first_of_each(samples: list[Sample], limit: int) -> list[Sample]:

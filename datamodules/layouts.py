@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
@@ -54,18 +53,10 @@ def parse_row(row: Any, bare_prompts: bool) -> Example:
         raise UsageError(
             f"There is no `prompt`, `text`, `messages`, `dialogue` or `chosen` among the filled columns: "
             f"{', '.join(name for name, value in row.items() if value is not None)}. Say which is which, as in "
-            "columns={'prompt': 'question'}. If those are not column names, make the header the file's first line."
+            "columns={'prompt': 'question'} or --data.columns.prompt question. If those are not column names, "
+            "make the header the file's first line."
         )
     return Example(prompt, score, None, columns)
-
-
-def as_chat(example: Example, system: str | None) -> Example:
-    turns = example.turns
-    if not example.is_chat:
-        turns = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
-    if system is not None and turns[0]["role"] != "system":
-        turns = [{"role": "system", "content": system}, *turns]
-    return replace(example, turns=turns)
 
 
 def text(value: Any, name: str) -> str:

@@ -41,7 +41,8 @@ class Serving(LightningDataModule):
         return [Loader(part, self.batch_size, *ranks, name, **options) for name, part in self.splits[split].items()]
 
     def train_dataloader(self) -> Any:
-        return self._loaders("train", seed=self.seed if self.shuffle else None, position=self._position)[0]
+        seed = self.seed + self.module.earlier_fits if self.shuffle else None
+        return self._loaders("train", seed=seed, position=self._position)[0]
 
     def val_dataloader(self) -> Any:
         return self._loaders("validation")

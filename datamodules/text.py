@@ -35,7 +35,8 @@ class TextDataModule(Serving):
         add_special_tokens: Whether the tokenizer adds its BOS or EOS to plain prompts; by default it does.
         prompt_template: Frames each plain prompt, with the fields `{prompt}`, `{bos}` and `{eos}`. Rewards
             see the prompt without it, and the trained module keeps it for `generate`.
-        as_chat: Turn plain rows into user and assistant messages, as a chat model expects.
+        as_chat: Turn plain rows into user and assistant messages, as a chat model expects. The trained module
+            does the same in `generate`.
         system_prompt: Opens every chat that has no system message. It implies `as_chat`.
         columns: Our name for a column → the file's name for it.
         scorer: A reward that scores the rows once, in place of a `reward` column.
@@ -98,7 +99,7 @@ class TextDataModule(Serving):
         self.max_rows = {"train": max_train_rows, "validation": max_validation_rows, "test": max_validation_rows}
         self.encoding, self.delimiter = encoding, delimiter
         self.view: View | None = "prompts"  # the algorithm's, for `example` to consult; None while predicting
-        self._bare_prompts = True
+        self._bare_prompts, self._chat = True, (self.as_chat, system_prompt)
 
     def example(self, row: Any) -> Example | None:
         """Map one source row to an `Example`, or to None to leave it out. Do not change the row."""
@@ -116,7 +117,7 @@ class TextDataModule(Serving):
                 row = tidy(row, self.columns, known)
                 example = None if row is None else self._example_of(row)
             if example is not None:
-                yield origin, layouts.as_chat(example, self.system_prompt) if self.as_chat else example
+                yield origin, example.as_chat(self._chat[1]) if self._chat[0] else example
 
     def _example_of(self, row: Any) -> Example | None:
         if isinstance(row, str) and self.view is None:
@@ -140,12 +141,7 @@ class TextDataModule(Serving):
 
     def prepare_for(self, module: Any, stage: str) -> None:
         """Read, check and tokenise what `module` needs for this stage, before any training."""
-        if module.view == "texts":
-            module.backbone.reading.max_length = self.max_length or module.backbone.reading.max_length
-        else:
-            for name in ("add_special_tokens", "prompt_template"):
-                if getattr(self, name) is not None:
-                    setattr(module.codec, name, getattr(self, name))
+        self._share_framing(module, stage)
         wanted = {"fit": ["train", "validation"], "validate": ["validation"]}.get(stage, [stage])
         self.view = None if stage == "predict" else module.view
         if stage == "validate" and module.view == "scored" and self.sources["train"] is not None:
@@ -166,6 +162,20 @@ class TextDataModule(Serving):
                 f"The data mixes pairs with scored rows ({'; '.join(kinds.values())}). Use one kind.",
             )
             module.adopt("scores" if "scores" in kinds else next(iter(kinds)))
+
+    def _share_framing(self, module: Any, stage: str) -> None:
+        """The module keeps how its training prompts were framed, for `generate` and for data that does not say."""
+        self._chat = self.as_chat, self.system_prompt
+        if module.view == "texts":
+            module.backbone.reading.max_length = self.max_length or module.backbone.reading.max_length
+            return
+        for name in ("add_special_tokens", "prompt_template"):
+            if getattr(self, name) is not None:
+                setattr(module.codec, name, getattr(self, name))
+        if stage == "fit":
+            module.codec.as_chat, module.codec.system_prompt = self._chat
+        elif not self.as_chat and self.prompt_template is None:
+            self._chat = module.codec.as_chat, module.codec.system_prompt
 
     def _prepare_split(self, module: Any, split: str) -> dict[str, Split]:
         training, targets = split == "train", list((self.labels or {}).values())

@@ -6,6 +6,7 @@ The logs hold as many unhelpful replies as helpful ones, so imitating them (guid
 from itertools import product
 
 import lightning as L
+import torch
 
 import lit_rl
 from lit_rl.datamodules import TextDataModule
@@ -25,5 +26,6 @@ model.export("runs/agent")
 
 agent = lit_rl.load("runs/agent")
 for guidance in (0, 1, 4):
+    torch.manual_seed(0)  # The same random numbers, so that only the guidance differs.
     replies = agent.generate(["Customer: The box was empty.\nAgent:"] * 32, guidance=guidance, max_new_tokens=8)
     print(f"guidance {guidance}: {sum(RATINGS.get(reply, 0) >= 4 for reply in replies)} of 32 replies are helpful")

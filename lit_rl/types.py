@@ -61,6 +61,15 @@ class Example:
         """The context as rewards see it: messages, or one string."""
         return self.context if self.is_chat else "".join(self.context)
 
+    def as_chat(self, system: str | None = None) -> Self:
+        """With plain turns as user and assistant messages, after this system message if there is none."""
+        turns = self.turns
+        if not self.is_chat:
+            turns = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        if system is not None and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": system}, *turns]
+        return replace(self, turns=turns)
+
 
 def padded(rows: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
     """Ragged ids as a matrix, and the mask of its real entries."""

@@ -46,7 +46,7 @@ class Algorithm(Step):
         optimizer: Makes the optimiser from the parameters. By default AdamW without weight decay.
         scheduler: "cosine" or "linear", which reach 0 as training ends, or something that makes a scheduler from
             the optimiser. It advances once per batch. By default the rate is constant.
-        warmup_steps: Batches over which the rate first rises from 0.
+        warmup_steps: Batches over which the rate first rises from 0. Below 1, a share of the run.
         micro_batch_size: The most sequences in one forward pass. It bounds memory, and does not change
             the result.
     """
@@ -66,7 +66,7 @@ class Algorithm(Step):
         lr: float | None = None,
         optimizer: OptimizerCallable | None = None,
         scheduler: Scheduler = None,
-        warmup_steps: int = 0,
+        warmup_steps: int | float = 0,
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__(micro_batch_size)
@@ -83,6 +83,7 @@ class Algorithm(Step):
         self._optimizer, self._scheduler, self.warmup_steps = optimizer, scheduler, warmup_steps
         self.reference = None
         self.seed = torch.initial_seed()
+        self._fits = 0
         self._rates: list[float] = []
         self._resumed: dict[str, Any] = {}
         self._evaluations: dict[int, list[Evaluation]] = {}
@@ -91,8 +92,14 @@ class Algorithm(Step):
     def network(self) -> Network:
         return getattr(self, self.network_argument)
 
+    @property
+    def earlier_fits(self) -> int:
+        """Added to the seeds of the data's order and of rollouts, so that another `fit` does not repeat the last."""
+        return max(self._fits - 1, 0)
+
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, self.network, stage)
+        self._fits += stage == "fit" and self.trainer.global_step == 0
         self.seed = on_first_rank(self.trainer, torch.initial_seed)
         self.train()
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
@@ -187,11 +194,12 @@ class Algorithm(Step):
 
     def saved_state(self) -> dict[str, Any]:
         """Plain values, other than weights, that checkpoints and exports keep. Extend it in a subclass."""
-        return {"seed": self.seed, "skipped_updates": self.skipped_updates}
+        return {"seed": self.seed, "skipped_updates": self.skipped_updates, "fits": self._fits}
 
     def restore_state(self, state: dict[str, Any]) -> None:
         """The inverse of `saved_state`."""
         self.seed, self.skipped_updates = state["seed"], state["skipped_updates"]
+        self._fits = state.get("fits", 1)
 
     def head_state(self) -> dict[str, Tensor]:
         """Every tensor that is not part of the transformers model or its reference."""

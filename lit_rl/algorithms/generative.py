@@ -13,7 +13,7 @@ from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
-from lit_rl.models.text import Codec
+from lit_rl.models.text import FRAMING, Codec
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.sampling import Sampling
@@ -100,14 +100,12 @@ class GenerativeAlgorithm(Algorithm):
         super().on_load_checkpoint(checkpoint)
 
     def saved_state(self) -> dict[str, Any]:
-        framing = {name: getattr(self.codec, name) for name in ("add_special_tokens", "prompt_template")}
-        return super().saved_state() | framing
+        return super().saved_state() | {name: getattr(self.codec, name) for name in FRAMING}
 
     def restore_state(self, state: dict[str, Any]) -> None:
         super().restore_state(state)
         if self._trainer is None:  # Under a Trainer, the data module has said how prompts are framed.
-            self.codec.add_special_tokens = state["add_special_tokens"]
-            self.codec.prompt_template = state["prompt_template"]
+            vars(self.codec).update({name: state[name] for name in FRAMING if name in state})
 
     def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
         hidden = self.policy(rows)
@@ -227,6 +225,7 @@ class GenerativeAlgorithm(Algorithm):
     def as_prompts(self, prompts: Sequence[Prompt], new_tokens: Sampling | None = None) -> Prompts:
         """Tokenise strings or chats, checking that each leaves room for its response."""
         require(not isinstance(prompts, str), "Give a list of prompts, even for one: [prompt].")
+        prompts = [self.codec.like_training(prompt) for prompt in prompts]
         ids, mask = padded([self.codec.prompt_ids(prompt) for prompt in prompts], "left")
         origins = [f"prompt {number + 1}" for number in range(len(ids))]
         if new_tokens is not None:
@@ -274,7 +273,8 @@ class GenerativeAlgorithm(Algorithm):
         """`[N]`: each completion's summed log-prob at temperature 1. No stop token is added."""
         require(len(prompts) == len(completions), "log_probs needs one completion for each prompt.")
         start = self.as_prompts(prompts)
-        ids, mask = padded([self.codec.reply_ids(*pair) for pair in zip(prompts, completions, strict=True)])
+        pairs = zip(map(self.codec.like_training, prompts), completions, strict=True)
+        ids, mask = padded([self.codec.reply_ids(*pair) for pair in pairs])
         rows = Sequences(prompt_ids=start.prompt_ids, prompt_mask=start.prompt_mask, completion_ids=ids, mask=mask)
         rows = rows.to(self.policy.device)
         for origin, *lengths in zip(start.origins, start.sizes.tolist(), mask.sum(1).tolist(), strict=True):

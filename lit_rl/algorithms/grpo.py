@@ -43,6 +43,7 @@ class GRPO(OnlineAlgorithm):
         **kwargs: Any,
     ) -> None:
         require(group_size >= 2, "GRPO compares samples, so group_size must be at least 2. Or use REINFORCE.")
+        require_choice("scale_rewards", scale_rewards, (True, False))
         require_choice("average", average, ("sequence", "token", "constant"))
         require_choice("ratio", ratio, ("token", "sequence"))
         require_positive(clip_high=clip_high)

@@ -5,6 +5,7 @@ is factored through the token embeddings (see `QHead`).
 """
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -142,6 +143,9 @@ class ILQL(GenerativeAlgorithm):
         beta = self.guidance if guidance is None else guidance
         if not beta and self.logit_mask is None:
             return None
+        if beta and 0 < self.updates_done < self.target_interval:
+            message = f"Guidance has no effect before step {self.target_interval}, when the target heads first move."
+            warnings.warn(f"{message} Train for longer, or lower target_interval.", stacklevel=1)
         tables = [(q.state, q.tokens(self._embeddings)) for q in self.target_heads]
 
         def steer(logits: Tensor, hidden: Tensor, previous: Tensor) -> Tensor:

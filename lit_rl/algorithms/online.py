@@ -222,7 +222,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     def _next_seed(self) -> tuple[int, ...]:
         """A subclass that calls `rollout` again within a step gets new samples."""
         self._rollouts_this_step += 1
-        return self.seed, self.global_step, self._rollouts_this_step
+        return self.seed + self.earlier_fits, self.global_step, self._rollouts_this_step
 
     def _compare_with_reference(self, completions: Completions, estimator: str) -> dict[str, Any]:
         """The KL at each position, and what the gradient pass needs of the reference."""

@@ -30,19 +30,20 @@ def make_optimizer(
     return optimizer
 
 
-def check_scheduler(scheduler: Scheduler, warmup_steps: int) -> None:
+def check_scheduler(scheduler: Scheduler, warmup_steps: float) -> None:
     require_at_least(0, warmup_steps=warmup_steps)
     if callable(scheduler):
         require(not warmup_steps, "warmup_steps cannot be added to your own scheduler. Remove one of the two.")
-    elif scheduler is not None:
-        require_choice("scheduler", scheduler, ("cosine", "linear"))
+    else:
+        require_choice("scheduler", scheduler, ("cosine", "linear", None))
 
 
-def make_scheduler(trainer: Trainer, scheduler: Scheduler, warmup_steps: int, optimizer: torch.optim.Optimizer) -> Any:
+def make_scheduler(trainer: Trainer, scheduler: Scheduler, warmup: float, optimizer: torch.optim.Optimizer) -> Any:
     if callable(scheduler):
         return scheduler(optimizer)
-    if scheduler is None:
-        return get_scheduler("constant_with_warmup", optimizer, warmup_steps) if warmup_steps else None
+    if scheduler is None and not 0 < warmup < 1:
+        return get_scheduler("constant_with_warmup", optimizer, int(warmup)) if warmup else None
     steps = trainer.estimated_stepping_batches
-    require(0 <= steps < math.inf, f"The {scheduler} schedule needs an end. Set the Trainer's max_steps or max_epochs.")
-    return get_scheduler(scheduler, optimizer, warmup_steps, int(steps))
+    require(0 <= steps < math.inf, "The schedule needs to know the run's length. Set max_steps or max_epochs.")
+    rising = math.ceil(warmup * steps if warmup < 1 else warmup)
+    return get_scheduler(scheduler or "constant_with_warmup", optimizer, rising, int(steps))

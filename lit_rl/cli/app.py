@@ -1,8 +1,7 @@
 """The LightningCLI behind `fit`, `validate` and `test`. `predict` and `preview` extend it."""
 
-import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from lightning import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -16,6 +15,7 @@ import lit_rl.rewards  # noqa: F401
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar, WandbTables
 from lit_rl.cli.arguments import ALIASES, STORED, complete
+from lit_rl.cli.parser import Parser
 from lit_rl.cli.quiet import quieten
 from lit_rl.cli.run_folder import RunFolder
 from lit_rl.errors import UsageError, require
@@ -25,17 +25,11 @@ from lit_rl.runs.folder import LAST
 
 TRAINER_DEFAULTS = {"logger": False, "enable_model_summary": False, "log_every_n_steps": 1}
 CALLBACKS = {"checkpoint": SafeCheckpoint, "health": HealthMonitor, "samples": SampleLogger}
-UNION_NOISE = re.compile("Does not validate|Subtypes:|Errors:|Given value( type|: N)|Expected a <class '(None|list)")
-
-
-class Parser(LightningArgumentParser):
-    def print_usage(self, *args: Any, **kwargs: Any) -> None:
-        """An error is easier to find without sixty lines of usage above it."""
-
-    def error(self, message: str, *args: Any, **kwargs: Any) -> NoReturn:
-        """Keep what went wrong, and leave out every type that the value was tried as."""
-        lines = (line.strip(" -") for line in message.splitlines())
-        super().error("\n  ".join(dict.fromkeys(x for x in lines if x and not UNION_NOISE.match(x))), *args, **kwargs)
+# What to add to the errors that Lightning raises about its settings once a run has begun.
+TRAINER_MENDS = {
+    "has no logger": "metrics.csv already has train/lr. For a logger too, add --trainer.logger true.",
+    "`val_check_interval`": "That is --trainer.check_val_every_n_epoch null.",
+}
 
 
 class App(LightningCLI):
@@ -163,6 +157,11 @@ class App(LightningCLI):
         rank_zero_info(f"Run folder: {self.trainer.default_root_dir}")
         try:
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, weights_only=True)
+        except (ValueError, MisconfigurationException) as error:
+            mends = [mend for sign, mend in TRAINER_MENDS.items() if sign in str(error)]
+            if mends or isinstance(error, MisconfigurationException):
+                raise UsageError(" ".join([str(error), *mends])) from error
+            raise
         finally:
             folder.release()
 

@@ -16,8 +16,10 @@ NOISE = (
     r".*but have no logger configured",
     r".*The number of training batches",
     r".*have been deprecated .* jsonargparse|.*jsonargparse.*deprecat",
-    r".*fan_in_fan_out is set to",
+    r"Input and output embeddings are no longer tied",
 )
+# The same for log lines. lit_rl itself checks which of a model's weights were loaded.
+CHATTER = ("Tip:", "TPU available", "LOAD REPORT", "The tied weights mapping")
 
 
 def quieten() -> None:
@@ -25,11 +27,12 @@ def quieten() -> None:
     for pattern in NOISE:
         warnings.filterwarnings("ignore", pattern)
     warnings.showwarning = _show
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_news)
+    for name in ("lightning.pytorch.utilities.rank_zero", "transformers.modeling_utils"):
+        logging.getLogger(name).addFilter(_is_news)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not any(part in record.getMessage() for part in ("Tip:", "TPU available"))
+    return not any(part in record.getMessage() for part in CHATTER)
 
 
 def _show(message: Warning | str, *args: Any, **kwargs: Any) -> None:

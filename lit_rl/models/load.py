@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 import xxhash
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file, find_adapter_config_file
 
 from lit_rl.errors import UsageError, require, require_choice
@@ -66,6 +68,8 @@ def _explained(what: str, name: str) -> Iterator[None]:
         mend = "Give a hub name, or a folder written by `save_pretrained` or `export`."
         if (Path(name) / "export").is_dir():
             mend = f"That is a run folder: use {Path(name) / 'export'}."
+        elif not os.path.exists(name) and os.path.isdir(os.path.dirname(name)):
+            mend = f"There is no such folder in {os.path.dirname(name)}. Check the path."
         raise UsageError(f"Cannot load the {what} {name!r}. {mend} ({cause})") from error
 
 
@@ -261,9 +265,14 @@ def _with_lora(loaded: Loaded, lora: Any) -> Loaded:
         # Freshly initialised layers must train and be saved, or the adapter would rest on random weights.
         fresh = {key.split(".")[key.startswith(model.base_model_prefix + ".")] for key in loaded.untrained}
         config.modules_to_save = sorted({*(config.modules_to_save or ()), *fresh}) or None
-        loaded.model = peft.get_peft_model(model, config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly for each layer.
+            loaded.model = peft.get_peft_model(model, config)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"`lora` takes the arguments of peft's LoraConfig, and these failed: {error}") from error
+        linear = (name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D))
+        layers = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+        hint = f" This model's linear layers are {layers}." if "Target module" in str(error) else ""
+        raise UsageError(f"`lora` takes the arguments of peft's LoraConfig, and these failed: {error}{hint}") from error
     return loaded
 
 

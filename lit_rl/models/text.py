@@ -9,8 +9,9 @@ from jinja2 import TemplateError
 
 from lit_rl.errors import UsageError, require
 from lit_rl.models.policy import Policy
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Example, Message, Prompt
 
+FRAMING = ("add_special_tokens", "prompt_template", "as_chat", "system_prompt")
 _MARKER = "\ue000reply\ue001"
 
 
@@ -22,6 +23,8 @@ class Codec:
         # How a plain prompt is framed. The data module sets these, and checkpoints and exports keep them.
         self.add_special_tokens = True
         self.prompt_template = "{prompt}"
+        self.as_chat = False
+        self.system_prompt: str | None = None
         self.has_encoder, self.vocabulary = policy.has_encoder, policy.vocabulary
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.stop_ids: list[int] = list(dict.fromkeys(eos + policy.stop_ids))
@@ -38,6 +41,12 @@ class Codec:
                 "Use the model's own tokenizer, or resize its embeddings."
             )
         return ids
+
+    def like_training(self, prompt: Prompt) -> Prompt:
+        """A caller's prompt, as a chat if the training rows were made into chats."""
+        if not self.as_chat:
+            return prompt
+        return Example([prompt] if isinstance(prompt, str) else prompt).as_chat(self.system_prompt).turns
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """A string, chat messages, or alternating turns that end with a prompt."""

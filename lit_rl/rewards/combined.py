@@ -59,7 +59,7 @@ class WeightedSum:
         for name, key in self.missing_columns(columns).items():
             raise UsageError(
                 f"The reward {name} needs `{key}`, but the data has no such column. A reward can take: "
-                f"{', '.join(sorted({*STANDARD_INPUTS, *columns}))}."
+                f"{', '.join(sorted({*STANDARD_INPUTS, *columns}))}. A task passes others on with Example(columns=...)."
             )
 
     @torch.no_grad()
@@ -117,8 +117,10 @@ def _score(
         if inspect.isgenerator(result) or isinstance(result, map):
             result = list(result)
     except Exception as error:
+        chats = isinstance(inputs["completions"][0], list) and "'list'" in str(error)
+        hint = ' For chats, each completion is a list of messages: its text is completion[0]["content"].' * chats
         raise RewardError(
-            f"The reward {name} raised {type(error).__name__}: {error}\nIt was scoring {batch}."
+            f"The reward {name} raised {type(error).__name__}: {error}\nIt was scoring {batch}.{hint}"
         ) from error
 
     values = result.tolist() if hasattr(result, "tolist") else result

@@ -129,3 +129,10 @@ def test_a_reward_model_learns_and_its_export_scores_the_same(saved, family, kin
         0, 0
     ]
     assert_close(logit.sigmoid() if kind == "labels" else logit, scores[0], atol=1e-4, rtol=1e-4)
+
+
+def test_ilql_says_when_it_is_too_early_to_steer():
+    module = tiny.module("ILQL", target_interval=2)
+    tiny.fit(module)
+    with pytest.warns(UserWarning, match="Guidance has no effect before step 2"):
+        module.generate(["a"])

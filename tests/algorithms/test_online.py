@@ -242,6 +242,7 @@ def test_a_step_is_a_batch_for_schedulers_too():
         ({"scheduler": "linear"}, [1, 0.75, 0.5, 0.25]),
         ({"scheduler": "cosine"}, [1, 0.85355, 0.5, 0.14645]),
         ({"warmup_steps": 2}, [0, 0.5, 1, 1]),
+        ({"warmup_steps": 0.75}, [0, 1 / 3, 2 / 3, 1]),
         ({"scheduler": "linear", "warmup_steps": 2}, [0, 0.5, 1, 0.5]),
     ],
 )
@@ -269,6 +270,35 @@ def test_a_metric_that_a_step_lacks_is_not_repeated():
 def test_the_kl_coefficient_follows_its_target():
     history = tiny.fit(tiny.module("PPO", kl_coef=0.2, kl_target=6, kl_horizon=40), steps=2)
     assert history["kl_coef"] == pytest.approx([0.2, 0.2 * (1 - 0.2 * 4 / 40)])
+
+
+def test_a_second_fit_has_new_rows_and_samples_and_resumes_as_itself():
+    def seen(history, key):
+        return [sample[key] for step in history.samples for sample in step]
+
+    module, other = (tiny.module("REINFORCE", lr=0) for _ in range(2))
+    first, second = (tiny.fit(module, steps=2) for _ in range(2))
+    assert seen(first, "prompt") != seen(second, "prompt")
+    tiny.fit(other)
+    tiny.fit(other, callbacks=[SafeCheckpoint()])
+    resumed = tiny.fit(tiny.module("REINFORCE", lr=0), steps=2, callbacks=[SafeCheckpoint()], ckpt_path="last")
+    assert resumed.samples == second.samples[1:]
+    assert seen(tiny.fit(module, ["a"] * 4), "response") != seen(tiny.fit(module, ["a"] * 4), "response")
+
+
+def test_a_model_trained_on_chats_takes_plain_prompts_as_chats():
+    module = tiny.module("RLOO", "llama")
+    tiny.fit(module, TextDataModule(tiny.PROMPTS, system_prompt="be nice"))
+    module.export("export")
+    chat = [{"role": "system", "content": "be nice"}, {"role": "user", "content": "the cat"}]
+    plain = tiny.module("RLOO", source="export")
+    expected = plain.generate([chat], temperature=0)
+    assert plain.generate(["the cat"], temperature=0) != expected
+    for trained in (module, lit_rl.load("export")):
+        assert trained.generate(["the cat"], temperature=0) == expected
+        assert_close(trained.log_probs(["the cat"], ["sat"]), plain.log_probs([chat], ["sat"]))
+        (samples,) = tiny.trainer().predict(trained, TextDataModule(predict=["the cat"]))
+        assert samples[0]["prompt"] == chat
 
 
 def test_without_kl_there_is_no_reference():
@@ -313,6 +343,7 @@ def test_a_frozen_encoder_stays_as_it_was():
     ("algorithm", "settings", "message"),
     [
         ("GRPO", {"group_size": 1}, "group_size must be at least 2"),
+        ("GRPO", {"scale_rewards": "none"}, "Choose one of True, False"),
         ("RLOO", {"group_size": 1}, "group_size must be at least 2"),
         ("PPO", {"source": "no/such/model"}, "Cannot load the model 'no/such/model'"),
         ("PPO", {"source": tiny.model("classifier")}, "cannot generate text"),

@@ -176,6 +176,14 @@ def test_report_of_a_sweep_and_of_a_label_task(cli, tiny_hub):
         ("--trainer.strategy=deepspeed", "fsdp2"),
         ("--trainer.accelerator=tpu", "accelerator"),
         ("--ckpt_path=nowhere", "does not exist"),
+        ("--model.group_sise=4", "Did you mean --model.group_size?"),
+        ("--model.scheduler=cosin", "Choose one of 'cosine', 'linear'"),
+        ("--model.reward=mine.py:broken", "as module.name"),
+        ("--model.reward=mien.broken", "as module.name"),
+        ("--model.policy=distilbert/distilgtp2", "There is no such folder in distilbert"),
+        ("--model.lora.target_modules=[q_proj]", "linear layers are c_attn, c_proj, c_fc"),
+        ("--trainer.val_check_interval=50", "--trainer.check_val_every_n_epoch null"),
+        ("--trainer.callbacks+=LearningRateMonitor", "--trainer.logger true"),
     ],
 )
 def test_a_mistake_gets_a_short_message(cli, online, tiny_hub, flag, message):

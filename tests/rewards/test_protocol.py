@@ -119,3 +119,9 @@ def test_trls_rewards_run_unchanged_in_four_bits(saved):
     for sample in history.samples[0]:
         assert list(sample["rewards"].values()) == pytest.approx([0, -(sample["length"] - 1) / 5])
     assert history["grad_norm"][0] > 0
+
+
+def test_a_reward_for_strings_is_told_about_chats():
+    module = tiny.module("RLOO", "llama", reward=lambda completions: [len(text.split()) for text in completions])
+    with pytest.raises(RewardError, match="each completion is a list of messages"):
+        tiny.fit(module, TextDataModule(tiny.PROMPTS, as_chat=True))

@@ -87,6 +87,7 @@ model:
     lr: 0.01
     optimizer: null
     scheduler: null
+    warmup_steps: 0
     micro_batch_size: null
 data:
   class_path: lit_rl.datamodules.TextDataModule
