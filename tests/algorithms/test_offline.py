@@ -42,12 +42,11 @@ def test_dpo_starts_at_ln_2_and_learns(family):
 def test_ilql_equals_a_naive_loop(q_head):
     dialogues = [["hi", "ab", "and?", "cde"], ["hello there", "f"], ["a", "b", "c", "d", "e", "fg"]]
     scores = torch.tensor([1.0, -2, 4])
-    module = tiny.module("ILQL", q_head=q_head, gamma=0.9, lm_beta=0.5)
+    module = tiny.module("ILQL", q_head=q_head, gamma=0.9, lm_beta=0.5, optimizer=tiny.sgd(1))
     for parameter in module.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     naive = copy.deepcopy(module)
     rows = [{"dialogue": turns, "reward": float(score)} for turns, score in zip(dialogues, scores, strict=True)]
-    module._make_optimizer = tiny.sgd(1)
     history = tiny.fit(module, rows, accelerator="cpu")
 
     model, terms = naive.policy.model, {name: [] for name in ("q", "v", "cql", "lm")}
