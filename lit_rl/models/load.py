@@ -1,7 +1,6 @@
 """From a name, a folder or an object to a transformers model that is ready to train."""
 
 import copy
-import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file, find_adapter_config_file
 
 from lit_rl.errors import UsageError, require, require_choice
+from lit_rl.models.quantize import import_bitsandbytes, keep_gradients, nf4_options
 
 # PathLike comes last, or the command line would take a `class_path` entry for a path.
 Source = str | torch.nn.Module | os.PathLike
@@ -116,8 +116,10 @@ def load_model(
         adapted = base is not None or lora is not None
         require(adapted or not quantize, "4-bit weights cannot be trained. Add `lora`, such as {'r': 16}.")
         options = {"dtype": dtype if adapted else torch.float32, "trust_remote_code": trust_remote_code}
+        if adapted:
+            import_bitsandbytes()
         if quantize:
-            options |= _nf4_options(dtype)
+            options |= nf4_options(dtype)
         if base is not None and classifier is not None:
             classifier = classifier | _adapter_head(name)
         model, untrained = _load_weights(base or name, classifier, options)
@@ -126,10 +128,7 @@ def load_model(
 
             model, untrained = PeftModel.from_pretrained(model, name, is_trainable=True), ()
             model.active_peft_config.base_model_name_or_path = base
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # Otherwise a 4-bit layer in eval mode repacks itself and drops out of autograd.
-            module.support_avx512bf16_for_cpu = False
+    keep_gradients(model)
     fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part)
     return _with_lora(Loaded(model, name, fingerprint, untrained), lora)
 
@@ -206,18 +205,6 @@ def _adapter_head(name: str) -> dict[str, Any]:
     return {"num_labels": min(len(head) for head in heads)}
 
 
-def _nf4_options(dtype: torch.dtype) -> dict[str, Any]:
-    require(
-        importlib.util.find_spec("bitsandbytes"),
-        "quantize='nf4' needs bitsandbytes. Install lit_rl's `quantize` extra: pip install '.[quantize]'.",
-    )
-    config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
-    # Lightning moves the model to its device later. Without this, every rank would start on GPU 0.
-    return {"quantization_config": config, "device_map": {"": "cpu"}}
-
-
 def _load_weights(name: str, classifier: dict[str, Any] | None, options: dict[str, Any]) -> tuple[Any, Any]:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"])
     if classifier is not None:
@@ -243,6 +230,7 @@ def _load_weights(name: str, classifier: dict[str, Any] | None, options: dict[st
 def _with_lora(loaded: Loaded, lora: Any) -> Loaded:
     if lora is None:
         return loaded
+    import_bitsandbytes()
     import peft
 
     model = loaded.model
