@@ -9,19 +9,23 @@ model:
       - class_path: Coverage
         init_args: {weight: 0.7}
       - class_path: LabelConsistency
-        init_args: {weight: 0.3}
+        init_args: {weight: 0.8}
       - class_path: CopyPenalty
         init_args: {weight: 0.9}
+      - class_path: NgramOverlap  # without it the best reply is barely not a copy, and the greedy one often is
+        init_args: {weight: -0.35}
     sampling:
       max_new_tokens: 64
       min_new_tokens: 3
       max_length_ratio: 1.3
+      no_repeat_ngram_size: 3
       temperature: 0.7
       top_k: 200
     eval_sampling:
       max_new_tokens: 64
       min_new_tokens: 3
       max_length_ratio: 1.3
+      no_repeat_ngram_size: 3
       temperature: 0
     group_size: 4
     lr: 3.0e-4
@@ -36,7 +40,6 @@ data:
     max_prompt_length: 40
     truncation_side: null  # leave longer sentences out, rather than rewrite half of one
     batch_size: 8
-    max_validation_rows: 300
 trainer:
   default_root_dir: runs/sst_paraphrase
   max_steps: 220
@@ -44,3 +47,5 @@ trainer:
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
   val_check_interval: 220
+samples:
+  max_validation_samples: 1000
