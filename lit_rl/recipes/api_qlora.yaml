@@ -5,7 +5,7 @@ model:
     policy: google/flan-t5-small
     quantize: nf4
     lora: {r: 32, lora_alpha: 32}
-    lr: 1.0e-3  # 2.0e-4 for decoder-only models
+    lr: 1.0e-3  # 5.0e-4 for decoder-only models
     scheduler: cosine
 data:
   class_path: APIPromptsDataModule
