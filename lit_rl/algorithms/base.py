@@ -126,7 +126,7 @@ class Algorithm(Step):
             for parameters, rate in ((body, lr), (heads, lr if self.head_lr is None else self.head_lr))
             if parameters
         ]
-        optimizer = make_optimizer(self.trainer, self._optimizer, groups, lr)
+        optimizer = make_optimizer(self._optimizer, groups, lr)
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
         scheduler = make_scheduler(self.trainer, self._scheduler, self.warmup_steps, optimizer)
         if scheduler is None:

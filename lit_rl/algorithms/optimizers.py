@@ -14,13 +14,12 @@ from lit_rl.errors import require, require_at_least, require_choice
 Scheduler = Literal["cosine", "linear"] | LRSchedulerCallable | None
 
 
-def make_optimizer(
-    trainer: Trainer, make: OptimizerCallable | None, groups: list[Any], lr: float | None
-) -> torch.optim.Optimizer:
+def make_optimizer(make: OptimizerCallable | None, groups: list[Any], lr: float | None) -> torch.optim.Optimizer:
     if make is None:
-        # Lightning cannot clip a fused optimiser's gradients while a scaler is in use.
-        fused = getattr(trainer.precision_plugin, "scaler", None) is None
-        return torch.optim.AdamW(groups, weight_decay=0.0, fused=fused)
+        adam: Any = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        # In mixed precision, even bf16, Lightning refuses to clip for an optimiser that offers to unscale gradients.
+        adam._step_supports_amp_scaling = False
+        return adam
     optimizer = make(groups)
     usual = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
     require(

@@ -69,6 +69,15 @@ def test_mixed_precision_is_close_to_fp32(algorithm):
         assert history["grad_norm"][0] == pytest.approx(expected["grad_norm"][0], rel=tolerance)
 
 
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_the_default_optimizer_sees_clipped_gradients_in_mixed_precision(precision):
+    scaler = torch.amp.GradScaler(tiny.DEVICE, init_scale=64) if precision == "16-mixed" else None
+    module = tiny.module("SFT", "llama")
+    tiny.fit(module, plugins=[MixedPrecision(precision, tiny.DEVICE, scaler)], gradient_clip_val=0.01)
+    moments = [state["exp_avg"] for state in module.trainer.optimizers[0].state.values()]
+    assert float(torch.nn.utils.get_total_norm(moments)) == pytest.approx((1 - 0.9) * 0.01, rel=1e-3)
+
+
 def test_t5_in_fp16_is_warned_about():
     with pytest.warns(UserWarning, match="bf16"):
         tiny.fit(tiny.module("SFT", "t5"), steps=0, plugins=[MixedPrecision("16-mixed", tiny.DEVICE)])

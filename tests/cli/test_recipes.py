@@ -36,8 +36,9 @@ def test_every_recipe_is_listed_here_and_by_the_command(cli):
 CHAINS = [[name] for name in DATA if "tweets" not in name] + [["tweets_sft", "tweets_scorer", "tweets_ppo"]]
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: chain[-1])
-def test_two_steps(cli, tiny_hub, chain):
+def test_two_steps(cli, tiny_hub, chain, precision):
     for name in chain:
         flags = ["--trainer.max_steps=2", "--data.batch_size=2", "--trainer.limit_val_batches=1"]
         if DATA[name]:
@@ -46,7 +47,7 @@ def test_two_steps(cli, tiny_hub, chain):
             flags += [f"--model.{kind}.max_new_tokens=8" for kind in ("sampling", "eval_sampling")]
         if name == "sst_paraphrase":  # The tiny tokenizer spends a token on each letter.
             flags += ["--data.max_prompt_length=64"]
-        cli("fit", "--config", name, *flags)
+        cli("fit", "--config", name, f"--trainer.precision={precision}", *flags)
         *_, step, validation = read_metrics(Path("runs", name, "metrics.csv"))
         assert step["step"] == validation["step"] == 2
         assert step["train/updates"] >= 1 and any(key.startswith("val/") for key in validation)

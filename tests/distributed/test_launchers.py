@@ -29,6 +29,7 @@ def test_two_nodes_under_torchrun(tmp_path, saved):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={launching.free_port()}")
     flags = "--trainer.num_nodes=2", "--trainer.devices=1", "--trainer.strategy=fsdp2", "--model.update_epochs=2"
+    flags += "--trainer.precision=bf16-mixed", "--trainer.gradient_clip_val=1.0"
     command = fit("cispo.CISPO", saved("gpt2"), *flags)
     launching.run([[*torchrun, f"--node-rank={node}", *command] for node in (0, 1)], tmp_path)
     assert_both_ranks_trained(tmp_path)
