@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file, find_adapter_config_file
 
 from lit_rl.errors import UsageError, require, require_choice
-from lit_rl.models.quantize import import_bitsandbytes, keep_gradients, nf4_options
+from lit_rl.models.quantize import head_layers, import_bitsandbytes, keep_gradients, nf4_options
 
 # PathLike comes last, or the command line would take a `class_path` entry for a path.
 Source = str | torch.nn.Module | os.PathLike
@@ -217,6 +217,10 @@ def _load_weights(name: str, classifier: dict[str, Any] | None, options: dict[st
             "as distilbert/distilgpt2. To use a classifier as the reward, wrap it in `Classifier`.",
         )
     auto = _auto_class(config, classifier is not None)
+    if classifier is not None and "quantization_config" in options:
+        with torch.device("meta"):
+            outline = auto.from_config(config, trust_remote_code=options["trust_remote_code"])
+        options["quantization_config"].llm_int8_skip_modules = head_layers(outline)
     model, report = auto.from_pretrained(name, output_loading_info=True, **options)
     untrained = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     require(

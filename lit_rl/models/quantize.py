@@ -43,6 +43,12 @@ def nf4_options(dtype: torch.dtype) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": "cpu"}}
 
 
+def head_layers(model: Any) -> list[str]:
+    """What lies on top of a classifier's body. It may be new, and it trains, so it cannot be 4-bit."""
+    body = model.base_model_prefix
+    return [f"{body}.pooler", *(name for name, _ in model.named_children() if name != body)]
+
+
 def keep_gradients(model: Any) -> None:
     """Stop 4-bit layers in eval mode from repacking themselves, which drops them out of autograd."""
     for module in model.modules():

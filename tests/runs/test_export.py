@@ -79,6 +79,19 @@ def test_every_algorithm_trains_and_resumes_in_four_bits(saved, algorithm):
     assert_close(tiny.weights(lit_rl.load("whole")), tiny.weights(whole))
 
 
+@pytest.mark.parametrize("family", ["bert", "classifier", "bart"])
+def test_a_four_bit_reward_model_trains_and_exports_its_whole_head(saved, family):
+    module = tiny.module("RewardModel", source=saved(family), lora={"r": 2}, quantize="nf4", lr=1e-2)
+    assert any(type(layer).__name__ == "Linear4bit" for layer in module.modules())
+    before = module.score(tiny.PROMPTS, tiny.REPLIES)
+    tiny.fit(module, steps=2)
+    after = module.score(tiny.PROMPTS, tiny.REPLIES)
+    assert not torch.allclose(before, after)
+    for folder, merge in (("adapter", False), ("merged", True)):
+        module.export(folder, merge=merge)
+        assert_close(lit_rl.load(folder).score(tiny.PROMPTS, tiny.REPLIES), after, atol=1e-4, rtol=1e-3)
+
+
 def test_a_missing_extra_is_named(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UsageError, match="`quantize` extra"):
