@@ -26,7 +26,7 @@ model = GRPO(
     lora={"r": 8},
     lr=5e-4,
     group_size=4,
-    sampling=Sampling(max_new_tokens=24),
+    sampling=Sampling(max_new_tokens=24, temperature=0.7),
 )
 data = TextDataModule(Path(__file__).with_name("prompts.csv"), as_chat=True, batch_size=2, validation_fraction=0.2)
 trainer = L.Trainer(
