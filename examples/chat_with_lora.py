@@ -14,7 +14,10 @@ from lit_rl.datamodules import TextDataModule
 
 
 def brief(completions, words):
-    """`words` is a column of prompts.csv. A chat's completion is a list of messages."""
+    """`words` is a column of prompts.csv. A chat's completion is a list of messages.
+
+    Only length is paid for, so "A fruit is a fruit." scores well. A real task needs a reward for quality too.
+    """
     lengths = [len(reply[0]["content"].split()) for reply in completions]
     return [-abs(length - int(wanted)) / 10 for length, wanted in zip(lengths, words, strict=True)]
 
@@ -31,7 +34,7 @@ model = GRPO(
 data = TextDataModule(Path(__file__).with_name("prompts.csv"), as_chat=True, batch_size=2, validation_fraction=0.2)
 trainer = L.Trainer(
     default_root_dir="runs/brief",  # `lit-rl report runs/brief` draws it
-    max_steps=16,
+    max_steps=48,
     gradient_clip_val=1.0,
     num_sanity_val_steps=-1,
     logger=False,
