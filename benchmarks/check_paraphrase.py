@@ -19,7 +19,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("validation", type=Path)
     parser.add_argument("--run", type=Path, default=Path("runs/sst_paraphrase"))
-    parser.add_argument("--predictions", type=Path, help="also measure this output of `lit-rl predict`")
     options = parser.parse_args()
     labels = {row["sentence"].strip(): row["label"] for row in read_rows(options.validation)}
     steps: dict[int, list] = {}
@@ -34,9 +33,6 @@ def main() -> None:
         "copies": rewards.CopyPenalty(),
     }
     outputs = {f"step {step}": [sample["response"] for sample in steps[step]] for step in (0, max(steps))}
-    if options.predictions:
-        written = {row["sentence"].strip(): row["response"] for row in read_rows(options.predictions)}
-        outputs["predictions"] = [written[text] for text in inputs]
     for name, texts in ({"copy": inputs} | outputs).items():
         given = {"prompts": inputs, "completions": texts, "label": [labels[text] for text in inputs]}
         figures = {title: abs(fmean(judge(**given))) for title, judge in judges.items()}
