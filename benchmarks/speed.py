@@ -1,11 +1,13 @@
-"""Times training steps of lit_rl and of a baseline on the same work, each in a process of its own."""
+"""Times training steps of lit_rl and of a baseline on the same work. Each has a process, and they step in turn."""
 
 import argparse
 import json
 import resource
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -32,7 +34,7 @@ def now() -> float:
 def chosen(name: str, options: argparse.Namespace) -> Workload:
     work = WORKLOADS[name]
     changes = {"rows": work.rows * options.batch_factor, "response": options.response or work.response}
-    return replace(work, **changes, bf16=options.precision == "bf16")
+    return replace(work, **changes, bf16=options.precision == "bf16", steps=options.rounds)
 
 
 def level(model: Any, options: argparse.Namespace) -> None:
@@ -45,29 +47,28 @@ def level(model: Any, options: argparse.Namespace) -> None:
         keep_freed_memory(True)
 
 
-def measure(options: argparse.Namespace) -> dict[str, Any]:
-    """One side of one workload, in this process. The first step warms up, and is not timed."""
+def measure(options: argparse.Namespace) -> None:
+    """One side of one workload, in this process. It prints a line of JSON for each step. The first warms up."""
     work = chosen(options.workloads[0], options)
     torch.manual_seed(0)
     model, tokenizer = workloads.load(work, options.from_config)
     level(model, options)
     rows = workloads.rows(work, options.pairs, tokenizer)
     needs = needed(work, model, [tokenizer.encode(row["prompt"]) for row in rows[work.rows :]])
-    ticks, phases = [], []
+    started = now()
 
-    def tick(seconds: dict[str, float] | None = None) -> None:
-        ticks.append(now())
-        phases.append(seconds or {})
+    def tick(phases: dict[str, float] | None = None) -> None:
+        nonlocal started
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        memory = (torch.cuda.max_memory_allocated() if CUDA else peak) / 1e9
+        print("\n" + json.dumps({"seconds": now() - started, "memory": memory, "phases": phases} | needs), flush=True)
+        if options.paced:
+            input()
+        started = now()
 
     ours = {name: getattr(options, name) for name in ("micro_batch_size", "micro_batch_tokens", "cuda_graphs")}
     extra = {"ours": ours, "TRL": {"equal": options.kernels == "equal"}}.get(options.side, {})
     import_module(SIDES[options.side]).train(work, model, tokenizer, rows, tick, **extra)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return needs | {
-        "seconds": (ticks[-1] - ticks[0]) / work.steps,
-        "memory": (torch.cuda.max_memory_allocated() if CUDA else peak) / 1e9,
-        "phases": {name: fmean(step[name] for step in phases[1:]) for name in phases[-1]},
-    }
 
 
 def needed(work: Workload, model: Any, prompts: list[list[int]]) -> dict[str, float]:
@@ -104,13 +105,19 @@ def matmul_rate(bf16: bool) -> float:
     return 2 * len(x) ** 3 / min(times)
 
 
-def in_new_process(name: str, side: str, options: argparse.Namespace, *more: str) -> dict[str, Any]:
+def steps_of(name: str, side: str, options: argparse.Namespace, *more: str) -> Iterator[dict[str, Any]]:
+    """Each step's figures, from a new process that does nothing until the next are asked for."""
     flags = [argument for argument in sys.argv[1:] if argument not in options.workloads]
-    command = [sys.executable, __file__, name, "--side", side, *flags, *more]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"The {side} side of {name} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    command = [sys.executable, __file__, name, "--side", side, "--paced", *flags, *more]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryFile("w+") as errors, subprocess.Popen(command, stderr=errors, **pipes) as process:
+        for line in process.stdout:
+            if line.startswith('{"seconds"'):
+                yield json.loads(line)
+                print(file=process.stdin, flush=True)
+        if process.wait():
+            errors.seek(0)
+            sys.exit(f"The {side} side of {name} failed:\n{errors.read()[-3000:]}")
 
 
 def tenfold(options: argparse.Namespace) -> None:
@@ -120,7 +127,8 @@ def tenfold(options: argparse.Namespace) -> None:
     for name in options.workloads:
         response = chosen(name, options).response
         for length in (response, 10 * response):
-            run = in_new_process(name, "ours", options, f"--response={length}")
+            runs = list(steps_of(name, "ours", options, f"--response={length}"))[1:]
+            run = runs[-1] | {"seconds": fmean(run["seconds"] for run in runs)}
             work = (run["operations"] + run["attention"]) / 1e9
             figures = f"{run['seconds']:.2f} | {work:.0f} | {work / run['seconds']:.0f} | {run['memory']:.2f}"
             print(f"| {name} | {length} | {figures} | {run['cache']:.2f} |", flush=True)
@@ -136,13 +144,13 @@ def compare(options: argparse.Namespace) -> None:
     print("|---" * 9 + "|")
     for name in options.workloads:
         sides = WORKLOADS[name].baseline, "ours"
-        rounds = [[in_new_process(name, side, options) for side in sides] for _ in range(options.rounds)]
+        rounds = list(zip(*(steps_of(name, side, options) for side in sides), strict=True))[1:]  # after the warm-up
         theirs, ours = zip(*rounds, strict=True)
         rate = max(rate, matmul_rate(bf16))  # One reading may fall in a moment when the machine is busy.
         times = [[run["seconds"] for run in runs] for runs in (theirs, ours)]
         cells = [name, sides[0], *(f"{fmean(t):.2f} ({min(t):.2f}–{max(t):.2f})" for t in times)]
-        cells.append(f"{fmean(times[0]) / fmean(times[1]):.1f}×")
-        cells += [f"{max(run['memory'] for run in runs):.1f}" for runs in (theirs, ours)]
+        cells.append(f"{fmean(times[0]) / fmean(times[1]):.2f}×")
+        cells += [f"{runs[-1]['memory']:.2f}" for runs in (theirs, ours)]
         phases = [phase for phase in ("sample", "reference", "update") if phase in ours[0]["phases"]]
         cells.append(", ".join(f"{phase} {fmean(run['phases'][phase] for run in ours):.2f}" for phase in phases))
         work = ours[0].get("operations")
@@ -154,13 +162,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     small = [name for name, work in WORKLOADS.items() if work.model != workloads.LLAMA]
     parser.add_argument("workloads", nargs="*", default=small, help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=2, help="how often the two sides alternate")
+    parser.add_argument("--rounds", type=int, default=3, help="the timed steps of each side")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="bf16 is autocast, for a GPU")
     parser.add_argument("--kernels", choices=["equal", "own"], default="equal", help="own: as each side comes")
     parser.add_argument("--allocator", choices=["equal", "own"], default="own", help="equal: both keep freed memory")
     parser.add_argument("--from-config", action="store_true", help="use random weights, and download nothing")
     parser.add_argument("--pairs", type=Path, help="hh-rlhf rows as JSON Lines, for sft and dpo")
     parser.add_argument("--side", choices=list(SIDES), help="run one side of one workload, and print JSON")
+    parser.add_argument("--paced", action="store_true", help="with --side, wait for a line of input after each step")
     parser.add_argument("--batch-factor", type=int, default=1, help="multiply the rows in a batch")
     parser.add_argument("--micro-batch-size", type=int, help="for our side")
     parser.add_argument("--micro-batch-tokens", type=int, help="for our side")
@@ -171,7 +180,7 @@ def main() -> None:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"There is no workload {', '.join(unknown)}. Choose from {', '.join(WORKLOADS)}.")
     if options.side:
-        print(json.dumps(measure(options)))
+        measure(options)
     elif options.tenfold:
         tenfold(options)
     else:

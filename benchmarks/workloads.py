@@ -76,9 +76,9 @@ class Workload:
 
 WORKLOADS = {
     "short": Workload("GRPO", GPT2, "TRL", 8, 8),
-    "long": Workload("GRPO", SMOL, "TRL", 2, 8, (256, 256), 16, steps=1),
-    "reasoning": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 128, steps=1),
-    "tail": Workload("GRPO", GPT2, "TRL", 8, 8, response=80, spread=10, slots=16, steps=1),
+    "long": Workload("GRPO", SMOL, "TRL", 2, 8, (256, 256), 16),
+    "reasoning": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 128),
+    "tail": Workload("GRPO", GPT2, "TRL", 8, 8, response=80, spread=10, slots=16),
     "ragged": Workload("GRPO", GPT2, "TRL", 4, 8, (4, 48), 32, stops=True),
     "lora": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 16, lora=True),
     "seq2seq": Workload("RLOO", T5, "plain", 4, 8, (32, 32), 16),

@@ -1,5 +1,6 @@
 """Divides a batch into passes: to fit in memory, and where another pass costs less than the padding it saves."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ from lit_rl.types import Rows
 
 # What a pass costs beyond its tokens, in tokens: on a CPU moving the weights, on an accelerator launching kernels.
 CPU_PASS, ACCELERATOR_PASS = 128, 8192
+CPU_TOKENS = 1024  # the default limit on a CPU, where a larger pass takes more memory and is no faster
 
 
 def micro_batches(
@@ -24,6 +26,8 @@ def micro_batches(
         whole_groups: Whether a group must stay in one piece. A group or row that is over a limit goes alone.
         packed: Whether the model packs rows. It then computes no padding, and a prompt once for its adjacent rows.
     """
+    if size is None and tokens is None and packed and rows.prompt_ids.is_cpu:
+        tokens = CPU_TOKENS
     unit = rows.group_size if whole_groups else 1
     pieces = []
     for part in [rows] if packed else by_length(rows):
@@ -32,6 +36,9 @@ def micro_batches(
             pieces += part.split(most)
         else:
             ends = _ends_within(part, most, tokens, unit, packed)
+            # Pieces of equal numbers of rows have a lower peak, so they win unless there would be more of them.
+            even = _ends_within(part, math.ceil(len(part) / unit / len(ends)) * unit, tokens, unit, packed)
+            ends = even if len(even) == len(ends) else ends
             pieces += [part.select(slice(*span)).trimmed() for span in pairwise([0, *ends])]
     return pieces
 

@@ -5,9 +5,12 @@ page. That costs about a fifth of a step. Reusing the memory changes no result.
 """
 
 import ctypes
+import mmap
+import os
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+MADV_HUGEPAGE = 14  # from mman.h
 
 
 def keep_freed_memory(keep: bool) -> None:
@@ -16,5 +19,19 @@ def keep_freed_memory(keep: bool) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_MAX, 0 if keep else 2**16)
     libc.mallopt(M_TRIM_THRESHOLD, -1 if keep else 2**26)
-    if not keep:
+    if keep:
+        _grow_in_huge_pages(libc)
+    else:
         libc.malloc_trim(0)
+
+
+def _grow_in_huge_pages(libc: ctypes.CDLL) -> None:
+    """The heap keeps growing for some steps, and huge pages make that 512 times fewer faults.
+
+    A large block is marked and freed at once, so that later tensors are cut from it. Until then it takes no memory.
+    """
+    size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

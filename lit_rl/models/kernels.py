@@ -22,9 +22,12 @@ MKL_IS_SLOW = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 )
-MKL_ON_INTEL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+HAS_MKL = torch.backends.mkl.is_available()
+# Up to this many rows, MKL is faster with the weight as the first factor.
+WEIGHT_FIRST = 512 if "AMD" in torch.cpu.get_capabilities()["cpu_name"] else 64
 SMALLEST_PRODUCT = 2**22  # multiplications; below this, setting oneDNN up costs more than it saves
 PANEL = 48  # outputs: three AVX-512 registers, or six of AVX2
+PART = 1024  # outputs
 FEW_ROWS, SMALLEST_PANELLED = 128, 2**16
 
 
@@ -44,14 +47,17 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x, weight):
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         return onednn_product(x, dense, bias)
-    if x.is_cpu and bias is None and 4 <= len(x) <= 64 and weight.is_contiguous():
-        # With few rows, MKL is much faster in this order. Small parts are transposed back within the cache.
-        return torch.cat([(part @ x.T).T for part in weight.split(2048)], 1)
+    if x.is_cpu and bias is None and 4 <= len(x) <= WEIGHT_FIRST and weight.is_contiguous():
+        # Small parts are transposed back while they are still in the cache.
+        output = x.new_empty(len(x), len(weight))
+        for part, columns in zip(weight.split(PART), output.split(PART, 1), strict=True):
+            columns.copy_((part @ x.T).T)
+        return output
     return F.linear(x, weight, bias)
 
 
 def suits_panels(weight: Tensor) -> bool:
-    return MKL_ON_INTEL and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_PANELLED
+    return HAS_MKL and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_PANELLED
 
 
 def in_panels(weight: Tensor, bias: Tensor | None, usual: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
