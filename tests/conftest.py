@@ -72,6 +72,7 @@ def tiny_hub(saved):
         "distilbert/distilroberta-base": "bert",
         "sentence-transformers/all-MiniLM-L6-v2": "bert",
         "HuggingFaceTB/SmolLM2-135M-Instruct": "chat",
+        "cross-encoder/nli-MiniLM2-L6-H768": "nli",
         "google/flan-t5-small": "t5",
     }.items():
         os.makedirs(os.path.dirname(name), exist_ok=True)

@@ -44,7 +44,7 @@ def word_tokenizer(words):
 @functools.cache
 def tokenizer_for(family):
     frames = {"t5": "$A </s>", "bart": "<s> $A </s>", "bert": "<s> $A </s>", "llama": "<s> $A"}
-    frames["classifier"] = frames["bert"]
+    frames["classifier"] = frames["nli"] = frames["bert"]
     return tokenizer(frames.get(family, "$A"), pad="</s>" if family == "gpt2" else "<pad>")
 
 
@@ -86,8 +86,9 @@ def model(family, seed=0, **changes):
     tokens = {"vocab_size": len(SYMBOLS), "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        if family in ("bert", "classifier"):
-            labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
+        if family in ("bert", "classifier", "nli"):
+            names = ["contradiction", "entailment", "neutral"] if family == "nli" else ["NEGATIVE", "POSITIVE"]
+            labels = {"id2label": dict(enumerate(names))}
             config = transformers.BertConfig(**tokens | BERT | labels | changes)
             kind = transformers.BertModel if family == "bert" else transformers.BertForSequenceClassification
             return kind(config).eval()

@@ -1,4 +1,6 @@
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lit_rl.datamodules.layouts import number, text
@@ -16,6 +18,8 @@ class TweetsDataModule(TextDataModule):
         train: A file, a hub name, a `datasets.Dataset` or a list.
         validation: The same. By default `validation_fraction` of the tweets in `train`.
         threshold: The likes that make a reply good.
+        pairs: Make a pair of each good reply and the worse reply to the same tweet that is nearest in length. What a
+            reward model then learns owes nothing to how popular the tweet was, and little to length.
         prompt_template: BOS, the tweet, and a separator.
         validation_fraction: The share of tweets to hold out when there is no `validation`.
     """
@@ -29,13 +33,14 @@ class TweetsDataModule(TextDataModule):
         validation: Any = None,
         *,
         threshold: float = 5,
+        pairs: bool = False,
         prompt_template: str = "{bos}{prompt}{eos}",
         validation_fraction: float = 0.1,
         **kwargs: Any,
     ) -> None:
         kwargs |= {"prompt_template": prompt_template, "validation_fraction": validation_fraction}
         super().__init__(train, validation, **kwargs)
-        self.threshold = threshold
+        self.threshold, self.pairs = threshold, pairs
 
     def example(self, row: Any) -> Example:
         turns = [text(row[name], name) for name in ("main_tweet", "reply") if row.get(name) is not None]
@@ -48,10 +53,27 @@ class TweetsDataModule(TextDataModule):
         return " ".join(str(example.prompt).lower().split())
 
     def examples(self, split: str, source: Any) -> Iterator[tuple[str, Example]]:
+        examples = super().examples(split, source)
+        if self.view == "prompts":
+            return self._distinct(examples)
+        return self._paired(examples) if self.pairs and self.view is not None else examples
+
+    def _distinct(self, examples: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
         seen = set()
-        for origin, example in super().examples(split, source):
-            if self.view == "prompts":
-                if self.split_key(example) in seen:
-                    continue
+        for origin, example in examples:
+            if self.split_key(example) not in seen:
                 seen.add(self.split_key(example))
-            yield origin, example
+                yield origin, example
+
+    def _paired(self, examples: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Example]]:
+        good, worse = [], defaultdict(list)
+        for origin, example in examples:
+            if example.score == 1:
+                good.append((origin, example))
+            elif example.score == 0 and example.reply:
+                worse[self.split_key(example)].append(example.reply)
+        for origin, example in good:
+            if others := worse[self.split_key(example)]:
+                length = len(example.reply or "")
+                nearest = min(others, key=lambda reply: abs(len(reply) - length))
+                yield origin, replace(example, score=None, rejected=nearest)

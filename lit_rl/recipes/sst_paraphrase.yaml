@@ -11,7 +11,9 @@ model:
       - class_path: LabelConsistency
         init_args: {weight: 0.8}
       - class_path: CopyPenalty
-        init_args: {weight: 0.9}
+        init_args: {weight: 1.3}
+      - class_path: Entailment  # a copy earns all of this, so CopyPenalty must outweigh it
+        init_args: {weight: 0.8}
       - class_path: NgramOverlap  # without it the best reply is barely not a copy, and the greedy one often is
         init_args: {weight: -0.35}
     sampling:

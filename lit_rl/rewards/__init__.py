@@ -4,6 +4,7 @@ from lit_rl.rewards.base import Reward
 from lit_rl.rewards.classifier import Classifier, LabelConsistency
 from lit_rl.rewards.comparing import CopyPenalty, EditDistance, NgramOverlap
 from lit_rl.rewards.embeddings import Coverage, EmbeddingSimilarity
+from lit_rl.rewards.entailment import Entailment
 from lit_rl.rewards.rules import Constant, FinalAnswer, Length, Pattern, UnfinishedPenalty
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Coverage",
     "EditDistance",
     "EmbeddingSimilarity",
+    "Entailment",
     "FinalAnswer",
     "LabelConsistency",
     "Length",

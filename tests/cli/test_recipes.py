@@ -29,6 +29,7 @@ DATA = {
     "tweets_sft": rows.TWEETS,
     "tweets_scorer": rows.TWEETS,
     "tweets_ppo": rows.TWEETS,
+    "tweets_judge": rows.TWEETS,
 }
 
 
@@ -37,7 +38,7 @@ def test_every_recipe_is_listed_here_and_by_the_command(cli):
     assert yaml.safe_load(cli("recipes", "quickstart"))["model"]["class_path"] == "RLOO"
 
 
-CHAINS = [["tweets_sft", "tweets_scorer", "tweets_ppo"], ["calculator_sft", "calculator"]]
+CHAINS = [["tweets_sft", "tweets_scorer", "tweets_judge", "tweets_ppo"], ["calculator_sft", "calculator"]]
 CHAINS += [[name] for name in DATA if not name.startswith(("tweets", "calculator"))]
 
 

@@ -128,3 +128,19 @@ def test_pattern_and_length():
 def test_a_row_that_lacks_the_column_is_not_scored(reward):
     assert reward(["3", "3", "4"], gold=["3", None, "3"]) == [1, None, 0]
     assert reward(["3"], gold=[None]) == [None]
+
+
+def test_entailment_is_the_lower_of_both_directions_as_in_plain_transformers():
+    model, tokenizer = tiny.model("nli", initializer_range=0.5), tiny.tokenizer_for("bert")
+    reward = rewards.Entailment(model, tokenizer=tokenizer, batch_size=3)
+    pairs = [("a dog", "the cat sat"), ("the cat sat", "a dog"), ("so", "so"), ("one two", "zebra")]
+
+    def chance(premise, hypothesis):
+        return model(**tokenizer(premise, hypothesis, return_tensors="pt")).logits.softmax(1)[0, 1].item()
+
+    assert abs(chance(*pairs[0]) - chance(*pairs[1])) > 0.01
+    found = reward(completions=[a.upper() for a, _ in pairs], prompts=[b for _, b in pairs])
+    assert found == pytest.approx([min(chance(a, b), chance(b, a)) for a, b in pairs], abs=1e-5)
+    assert compare(reward, " ", "a dog") == 0
+    with pytest.raises(UsageError, match="classes are NEGATIVE, POSITIVE"):
+        rewards.Entailment(tiny.model("classifier"), tokenizer=tokenizer)
