@@ -14,7 +14,7 @@ from lit_rl import VLLM, Sampling
 from tests import tiny
 from tests.engines.stand_in import StandIn
 
-STEPS, WARM, ROUNDS = 9, 1, 3
+STEPS, WARM, ROUNDS = 27, 1, 3
 PASSES = 24  # over each rollout, so that training outweighs a tiny model's fixed costs
 
 
@@ -30,7 +30,8 @@ class Pace(L.Callback):
             time.sleep(self.trainings[-1])
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
-        self.trainings.append(sum(module.latest_metrics[f"time/{name}"] for name in ("rescore", "reference", "update")))
+        phases = "log_probs", "reference", "update"
+        self.trainings.append(sum(module.latest_metrics[f"time/{name}"] for name in phases))
         self.ends.append(time.perf_counter())
 
 

@@ -12,12 +12,13 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lit_rl.callbacks.recorder import is_partial
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
+from lit_rl.internals import FindsLastCheckpoint
 from lit_rl.runs.folder import BEST, LAST, writing
 from lit_rl.runs.ranks import gather, on_first_rank
 from lit_rl.runs.saving import save
 
 
-class SafeCheckpoint(ModelCheckpoint):
+class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
     """Keeps `checkpoints/last.ckpt` in the run folder, written atomically, and stops safely on a signal.
 
     After SIGTERM, SIGUSR1 or Ctrl-C to any rank, the step finishes, is saved, and every rank exits with 128
@@ -58,7 +59,7 @@ class SafeCheckpoint(ModelCheckpoint):
         if state_dict["monitor"] == [self.metric, self.sign]:
             self.best = state_dict["best"]
 
-    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+    def last_checkpoints(self, trainer: Trainer) -> set[str]:
         return {str(path) for path in [Path(trainer.default_root_dir, LAST)] if path.exists()}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:

@@ -46,7 +46,7 @@ def from_source(name: str, examples: Examples) -> Iterator[tuple[str, Example]]:
 
 
 class Mixture(Split):
-    """The sources take turns, and each starts again when it runs out. With a stream among them there is no end.
+    """Each source gives its share of the rows, and starts again when it runs out. With a stream there is no end.
 
     Args:
         weights: By default each source's number of rows, so that an epoch has every row once; or, with a stream, 1.
@@ -67,7 +67,7 @@ class Mixture(Split):
         return sum(part.size() for part in self.parts)
 
     def key(self, epoch: int, row: int, seed: int | None) -> tuple[int, Any]:
-        source, drawn = _turn(self.shares, row if self.streamed else epoch * self.size() + row)
+        source, drawn = _source_of_draw(self.shares, row if self.streamed else epoch * self.size() + row)
         return source, self.parts[source].key(0, drawn, None if seed is None else seed + (source << 40))
 
     def record(self, key: tuple[int, Any]) -> Record:
@@ -81,7 +81,7 @@ class Mixture(Split):
             part.restore(own)
 
 
-def _turn(shares: list[float], draw: int) -> tuple[int, int]:
+def _source_of_draw(shares: list[float], draw: int) -> tuple[int, int]:
     """The source that gives this draw, and how many it has given before.
 
     A source's kth row is due at the time (k + ½) / share, and rows are drawn as they fall due. Each source so stays

@@ -89,7 +89,9 @@ def announce(name: str, summary: Summary, aloud: bool) -> None:
     """Refuse a split that has no rows, and say what was cut or dropped."""
     notes = [f"dropped {n} ({reason}; first at {origin})" for reason, (n, origin) in summary.dropped.items()]
     require(summary.rows, f"The {name} data has no rows to use. {'; '.join(notes).capitalize() or 'It is empty'}.")
-    notes += [f"cut {summary.cut} to fit"] * bool(summary.cut)
-    notes += [f"{summary.promptless} have an empty prompt"] * bool(summary.promptless)
+    if summary.cut:
+        notes.append(f"cut {summary.cut} to fit")
+    if summary.promptless:
+        notes.append(f"{summary.promptless} have an empty prompt")
     if notes and aloud:
         warnings.warn(f"The {name} data: kept {summary.rows} rows; {'; '.join(notes)}.", stacklevel=1)

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from lit_rl.datamodules.packing import Opaque, pack, unpack
 from lit_rl.datamodules.views import Record
+from lit_rl.errors import UsageError
 
 LAYOUT = 2  # Raise it when the files that `stored` writes change, so that older ones are not read.
 UNKNOWN = 2**52  # stands for the size of a stream whose end has not been seen
@@ -117,13 +118,21 @@ def cached(key: str, write: Callable[[Path], None]) -> Path:
     """The cache's folder for `key`, filled by `write` if it is new. One process writes while others wait."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lit_rl"
     root = Path(os.environ.get("LIT_RL_CACHE") or home)
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / f"{key}.lock"):
-        if not (root / key).exists():
-            with tempfile.TemporaryDirectory(dir=root) as temporary:
-                (staging := Path(temporary) / key).mkdir()
-                write(staging)
-                staging.rename(root / key)
+    if (root / key).exists():  # An entry is whole once it has its name, so reading needs no lock and no right to write.
+        return root / key
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{key}.lock"):
+            if not (root / key).exists():
+                with tempfile.TemporaryDirectory(dir=root) as temporary:
+                    (staging := Path(temporary) / key).mkdir()
+                    write(staging)
+                    staging.rename(root / key)
+    except OSError as error:
+        raise UsageError(
+            f"Could not write to the data cache in {root}: {error.strerror or error}. Free some space there, or set "
+            "LIT_RL_CACHE to a folder that you can write to."
+        ) from error
     return root / key
 
 

@@ -20,6 +20,7 @@ from lit_rl.datamodules.streams import Stream, is_stream
 from lit_rl.datamodules.templates import check_template
 from lit_rl.datamodules.views import Tokenising
 from lit_rl.errors import UsageError, require, require_at_least, require_choice
+from lit_rl.misnamed import refuse_unknown
 from lit_rl.models.text import FRAMING
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
@@ -91,7 +92,9 @@ class TextDataModule(Serving):
         seed: int = 0,
         encoding: str = "utf-8",
         delimiter: str | None = None,
+        **unknown: Any,
     ) -> None:
+        refuse_unknown(type(self), unknown)
         super().__init__(batch_size, shuffle, seed)
         require_at_least(1, batch_size=batch_size, max_prompt_length=max_prompt_length)
         require_at_least(1, max_train_rows=max_train_rows, max_validation_rows=max_validation_rows)
@@ -208,9 +211,9 @@ class TextDataModule(Serving):
         return replace(needs, codec=codec, samples_in_validation=needs.samples_in_validation or bool(self.task_reward))
 
     def _prepare_split(self, needs: Needs, split: str, device: torch.device) -> dict[str, Split]:
-        training, targets = split == "train", list((self.labels or {}).values())
+        training, label_replies = split == "train", list((self.labels or {}).values())
         limits = self.max_prompt_length, self.max_length, self.truncation_side
-        tokenising = Tokenising(needs, split, *limits, targets, self.appends_stop)
+        tokenising = Tokenising(needs, split, *limits, label_replies, self.appends_stop)
         self._bare_prompts, self._needs_prompts = tokenising.samples, tokenising.needs_prompts
         scores = self.view in ("scored", "texts") and (training or not tokenising.samples)
         if scores and self.scorer:

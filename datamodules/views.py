@@ -30,7 +30,7 @@ class Tokenising:
         needs: The algorithm's, with the data module's own framing.
         split: Validation and test rows may be sampled from as well as scored. Rows to predict need no output.
         side: Where to cut. None drops a row instead.
-        targets: In a label task, each label's reply.
+        label_replies: In a label task, each label's reply.
         appends_stop: Whether the last output ends with the stop token.
     """
 
@@ -39,7 +39,7 @@ class Tokenising:
     max_prompt_length: int | None
     max_length: int | None
     side: str | None
-    targets: list[str]
+    label_replies: list[str]
     appends_stop: bool
 
     @property
@@ -60,7 +60,7 @@ class Tokenising:
         if isinstance(self.needs, ScorerNeeds):
             return False
         if self.split == "predict":
-            return not self.targets
+            return not self.label_replies
         return self.needs.view == "prompts" or (not self.training and self.needs.samples_in_validation)
 
     @property
@@ -77,23 +77,32 @@ class Tokenising:
         return [own, needs.view, needs.codec.settings(), needs.context, needs.has_environment, self.samples and sampled]
 
     def __call__(self, example: Example) -> Record:
+        """A record may hold tokens to compute a loss on, a prompt to sample from, or both."""
         view = self.needs.view
-        record: Record = {"cut": False}
         if self.split == "predict" and view == "texts":
             require(example.reply is not None, "There is no output to score. Add a `completion`.")
             return self._texts(replace(example, score=0))
-        if view == "demonstrations" and self.split != "predict" and not self.targets and is_marked_bad(example):
-            raise Skip("a `label` that is false")
-        if view != "prompts" and self.split != "predict":
-            # A validation row that can be sampled from need not also give a loss.
-            bare = example.reply is None or (view == "scored" and example.score is None)
-            bare |= view == "labelled" and label_of(example) is None and example.rejected is None
-            if not (self.samples and (bare or (view == "pairs" and example.rejected is None))):
-                _check_replies(example, view)
-                record |= self._texts(example) if view == "texts" else self._dialogue(example)
-        if self.samples or (self.targets and not self.training and view != "texts"):
+        record: Record = {"cut": False}
+        if self._gives_loss(example):
+            _check_replies(example, view)
+            record |= self._texts(example) if view == "texts" else self._dialogue(example)
+        if self.samples or (self._chooses_label and view != "texts"):
             record |= self._prompt(example, record)
         return record
+
+    @property
+    def _chooses_label(self) -> bool:
+        """In a label task, evaluation and prediction choose the label whose reply is likeliest."""
+        return bool(self.label_replies) and not self.training
+
+    def _gives_loss(self, example: Example) -> bool:
+        view = self.needs.view
+        if view == "prompts" or self.split == "predict":
+            return False
+        if view == "demonstrations" and not self.label_replies and is_marked_bad(example):
+            raise Skip("a `label` that is false")
+        # A validation row that can be sampled from may lack what a loss needs. Any other row must have it.
+        return not self.samples or _has_all_parts(example, view)
 
     def _limited(self, prompt: list[int], limit: int | None) -> list[int]:
         if self.side is None and limit is not None and len(prompt) > limit:
@@ -102,42 +111,45 @@ class Tokenising:
         return cut_prompt(prompt, limit, self.side or "left", codec.special_ids, codec.has_encoder)
 
     def _prompt(self, example: Example, record: Record) -> Record:
+        """The part of a record that is sampled from. `record` is the part for the loss, if there is one."""
         needs = self.policy
-        require(
-            (needs.view != "prompts" and self.split != "predict")
-            or example.context != [""]
-            or needs.has_environment
-            or "text" not in example.columns,
-            f"{needs.algorithm} needs prompts, but there is only `text`. To sample from it, set "
-            "columns={'prompt': 'text'}.",
-        )
-        whole = needs.codec.prompt_ids(
-            example.model_prompt or (example.prompt if example.is_chat else example.context), example.columns
-        )
-        limit, sampling = self.max_prompt_length, needs.eval_sampling
-        if needs.view == "prompts" and self.training:
-            sampling = needs.sampling
-        if limit is None and self.max_length is not None and needs.view == "prompts":
-            limit = self.max_length - needs.room(sampling)
-            require(limit > 0, f"max_length is {self.max_length}, which the response fills. Raise max_length.")
-        elif limit is None and self.split == "predict" and self.max_length is not None:
-            limit = max(self.max_length - (1 if self.targets else needs.room(sampling)), self.max_length // 2)
-        elif limit is None and "ids" in record and record["cut"]:
-            limit = len(record["ids"]) + record["masks"][0].count(False)
-            if needs.context is not None:
-                limit = max(min(limit, needs.context - needs.room(sampling)), 1)
-        ids = self._limited(whole, limit)
+        only_text = example.context == [""] and "text" in example.columns and not needs.has_environment
+        if only_text and (needs.view == "prompts" or self.split == "predict"):
+            raise UsageError(
+                f"{needs.algorithm} needs prompts, but there is only `text`. To sample from it, set "
+                "columns={'prompt': 'text'}."
+            )
+        sampling = needs.sampling if needs.view == "prompts" and self.training else needs.eval_sampling
+        room = needs.room(sampling)
+        text = example.model_prompt or (example.prompt if example.is_chat else example.context)
+        whole = needs.codec.prompt_ids(text, example.columns)
+        ids = self._limited(whole, self.max_prompt_length or self._implied_prompt_limit(room, record))
         if self.samples:
             needs.check_room(len(ids), sampling)
         if needs.check_prompt and self.split != "predict":
-            needs.check_prompt(needs.codec, example.prompt, example.columns, needs.room(sampling))
-        prompt: Record = {"sample_ids": ids, "prompt": example.prompt, "columns": example.columns}
-        if self.targets and not self.training:
-            choices = [self._last_exchange(example, target)[1] for target in self.targets]
-            if needs.context and needs.overflows(len(ids), longest := max(map(len, choices))):
+            needs.check_prompt(needs.codec, example.prompt, example.columns, room)
+        prompt: Record = {"prompt": example.prompt, "columns": example.columns}
+        if self._chooses_label:
+            prompt["choices"] = [self._last_exchange(example, reply)[1] for reply in self.label_replies]
+            longest = max(map(len, prompt["choices"]))
+            if needs.context and needs.overflows(len(ids), longest):
                 ids = self._limited(ids, needs.context - longest)
-            prompt |= {"choices": choices, "sample_ids": ids}
-        return prompt | {"cut": record["cut"] or len(ids) < len(whole)}
+        return prompt | {"sample_ids": ids, "cut": record["cut"] or len(ids) < len(whole)}
+
+    def _implied_prompt_limit(self, room: int, record: Record) -> int | None:
+        """Where to cut a prompt if `max_prompt_length` is not set. Its response needs `room` tokens."""
+        context, max_length = self.policy.context, self.max_length
+        if max_length is not None and self.needs.view == "prompts":
+            require(max_length > room, f"max_length is {max_length}, which the response fills. Raise max_length.")
+            return max_length - room
+        if max_length is not None and self.split == "predict":
+            # This limit was chosen for the training rows, so a long response may not take more than half of it.
+            return max(max_length - (1 if self.label_replies else room), max_length // 2)
+        if "ids" in record and record["cut"]:
+            # The row was cut for its loss. The prompt keeps as many tokens as that left of the other party's turns.
+            kept = len(record["ids"]) + record["masks"][0].count(False)
+            return kept if context is None else max(min(kept, context - room), 1)
+        return None
 
     def _last_exchange(self, example: Example, reply: str | Message) -> Dialogue:
         example = replace(example, turns=with_reply(example.context, reply))
@@ -173,16 +185,21 @@ class Tokenising:
         for dialogue in dialogues:
             try:
                 kept.append(self._fitted(dialogue[:-1], dialogue[-1:]))
-            except Skip:
+            except Skip:  # One sequence may be left out, unless nothing may be cut or it carries the score.
                 if self.side is None or (self.needs.view == "scored" and dialogue is dialogues[-1]):
                     raise
         if not kept:
             raise Skip("too long" if dialogues else "no reply to train on")
         cut = len(kept) < len(dialogues) or any(sequence["cut"] for sequence in kept)
-        scores = {"scores": [number(example.score)]} if self.needs.view == "scored" else {}
-        return kept[-1] | scores | {"cut": cut} | ({"earlier": kept[:-1]} if kept[1:] else {})
+        record = kept[-1] | {"cut": cut}
+        if self.needs.view == "scored":
+            record["scores"] = [number(example.score)]
+        if len(kept) > 1:
+            record["earlier"] = kept[:-1]
+        return record
 
     def _fitted(self, context: Dialogue, replies: list[list[int]]) -> Record:
+        """The context and each of its replies, cut to the limits."""
         codec, view = self.policy.codec, self.needs.view
         length = len(context[0])
         context[0] = self._limited(context[0], self.max_prompt_length)
@@ -214,6 +231,17 @@ class Tokenising:
             "scores": scores,
             "cut": any(cut),
         }
+
+
+def _has_all_parts(example: Example, view: str) -> bool:
+    """Whether the row has a reply, and whatever else this view's loss compares it with."""
+    if example.reply is None:
+        return False
+    if view == "scored":
+        return example.score is not None
+    if view == "labelled":
+        return label_of(example) is not None or example.rejected is not None
+    return view != "pairs" or example.rejected is not None
 
 
 def _replies(example: Example) -> list[Any]:

@@ -1,6 +1,8 @@
 """Every use of another library's private names, and every difference between the versions that setup.cfg allows.
 
-tests/test_internals.py fails when one of these names changes.
+tests/test_internals.py fails when one of these names changes. Each is also covered in one of two ways. setup.cfg caps
+Lightning at the minor version that was tested. The names of PyTorch and transformers have fallbacks: an attribute
+that is only set does no harm once nothing reads it, and the others say below what happens without them.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,13 +17,15 @@ from torch import Tensor, nn
 
 
 def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight.T + bias` by oneDNN, on ordinary tensors."""
+    """`x @ weight.T + bias` by oneDNN, on ordinary tensors. Without that operator, by the usual kernel."""
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return nn.functional.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 @contextmanager
 def emptied(lists: Iterable[nn.ModuleList]) -> Iterator[None]:
-    """These lists hold no modules, for a while."""
+    """These lists hold no modules, for a while. If this fails, the model's trial finds that, and runs the layers."""
     contents = {modules: modules._modules for modules in lists}
     try:
         for modules in contents:
@@ -41,12 +45,13 @@ def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
 
 
 def attention_of(config: Any) -> str:
-    return config._attn_implementation
+    """If this name goes, the trials of packing and of the fixed cache fail, and the model does without them."""
+    return getattr(config, "_attn_implementation", "unknown")
 
 
 @contextmanager
 def using_attention(config: Any, name: str) -> Iterator[None]:
-    before, config._attn_implementation = config._attn_implementation, {"": name}
+    before, config._attn_implementation = attention_of(config), {"": name}
     try:
         yield
     finally:
@@ -54,8 +59,11 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
 
 
 def fp32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
-    """Patterns for the names of the weights that transformers leaves in fp32 when it loads the model as `dtype`."""
-    return list(model._get_dtype_plan(dtype))
+    """Patterns for the names of the weights that transformers leaves in fp32 when it loads the model as `dtype`.
+
+    Without this method, every frozen matrix takes `dtype`.
+    """
+    return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []
 
 
 def forget_conversions(model: Any) -> None:
@@ -115,6 +123,21 @@ def whole_checkpoint(trainer: Any) -> dict[str, Any]:
 def set_logged_step(checkpoint: dict[str, Any], step: int) -> None:
     """The count by which a resumed Trainer decides when to log."""
     checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+
+
+def use_data_parallelism_alone(strategy: Any) -> None:
+    """Left to itself, `ModelParallelStrategy` would make the devices of each node a tensor-parallel group."""
+    strategy._data_parallel_size, strategy._tensor_parallel_size = strategy.num_nodes * strategy.num_processes, 1
+
+
+class FindsLastCheckpoint:
+    """For a `ModelCheckpoint`: it tells the Trainer which file `ckpt_path="last"` means."""
+
+    def last_checkpoints(self, trainer: Any) -> set[str]:
+        raise NotImplementedError
+
+    def _find_last_checkpoints(self, trainer: Any) -> set[str]:
+        return self.last_checkpoints(trainer)
 
 
 def wandb_options(logger: Any) -> tuple[dict[str, Any], bool]:

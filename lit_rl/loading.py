@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
-from transformers.utils import cached_file
 
 from lit_rl import algorithms
 from lit_rl.errors import UsageError, require
+from lit_rl.models.load import reading
 from lit_rl.runs.checkpoint import KEY, accepted_arguments, read_checkpoint, rebuild
 from lit_rl.runs.export import HEADS_FILE
 from lit_rl.runs.manifest import MANIFEST_FILE, read_manifest
@@ -37,6 +37,8 @@ def load(path: str | os.PathLike, **overrides: Any) -> Any:
 
     manifest = read_manifest(str(found))
     assert manifest is not None
+    if HEADS_FILE in manifest["files"]:
+        require((found / HEADS_FILE).exists(), f"The export {found} lacks {HEADS_FILE}. Copy all of it again.")
     cls = _class_of(manifest)
     arguments = accepted_arguments(cls, manifest)
     for spent in ("tokenizer", "lora", "trust_remote_code", *([] if manifest["adapter"] else ["quantize"])):
@@ -44,7 +46,8 @@ def load(path: str | os.PathLike, **overrides: Any) -> Any:
     module = cls(**arguments | {cls.network_argument: found} | overrides)
     module.restore_state(manifest["state"])
     import_reference(module, manifest, found)
-    heads = load_file(cached_file(found, HEADS_FILE)) if HEADS_FILE in manifest["files"] else {}
+    with reading(found / HEADS_FILE):
+        heads = load_file(found / HEADS_FILE) if HEADS_FILE in manifest["files"] else {}
     require(
         heads.keys() == module.head_state().keys(),
         f"The heads in {found} are those of {manifest['class']}. Import that class before loading.",

@@ -235,7 +235,7 @@ class Batch:
 
 
 @dataclass(kw_only=True)
-class Share:
+class UpdatePart:
     """One micro-batch's part in an update.
 
     Its means divide by the whole update's counts over all ranks, so a loss that is built from them does
@@ -265,15 +265,18 @@ class Share:
         self.metrics[name] = share.detach()
 
 
+Share = UpdatePart  # its name in the first release
+
+
 @dataclass(kw_only=True)
-class ScoredBatch(Share):
+class ScoredBatch(UpdatePart):
     """What a reward model's `loss` receives: its `scores` `[n]` of `rows`, with gradient."""
 
     scores: Tensor
 
 
 @dataclass(kw_only=True)
-class MicroBatch(Share):
+class MicroBatch(UpdatePart):
     """What a policy's `loss` receives.
 
     Args:

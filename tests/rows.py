@@ -17,6 +17,16 @@ API = [{"query": f"find {w}", "apis": f"get: {w}", "pseudo_label": LABELS[i % 3]
 CHATS = [{"messages": [{"role": "user", "content": w}, {"role": "assistant", "content": "yes"}]} for w in WORDS]
 PAIRS = [{"prompt": f"was it {w}?", "chosen": " yes", "rejected": " go away"} for w in WORDS]
 MATHS = [{"question": f"{i} and 1?", "answer": f"add\n#### {i + 1}"} for i in range(12)]
+PROBLEMS = [{"prompt": f"{i} and 1?", "answer": i + 1} for i in range(12)]
+SOLUTIONS = [
+    {
+        "conversations": [
+            {"from": "human", "value": f"{i} and 1?"},
+            {"from": "gpt", "value": f"<think>Add.</think>{i + 1}"},
+        ]
+    }
+    for i in range(12)
+]
 
 
 def save(name, rows):

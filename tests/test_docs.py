@@ -42,9 +42,11 @@ def test_code_blocks(page, cli, tiny_hub, monkeypatch):
     monkeypatch.setenv("WANDB_CACHE_DIR", "wandb")
     Path("prompts.csv").write_text("\n".join(["prompt", *tiny.PROMPTS]))
     Path("callbacks.py").write_text("raise ImportError('A project has its own callbacks.py.')")
-    for name, data in {"transcripts": rows.CHATS, "pairs": rows.PAIRS, "scored": tiny.SCORED}.items():
+    files = {"transcripts": rows.CHATS, "pairs": rows.PAIRS, "scored": tiny.SCORED}
+    for name, data in (files | {"solutions": rows.SOLUTIONS, "problems": rows.PROBLEMS}).items():
         rows.save(f"{name}.jsonl", data)
     names = {"__name__": "page"}
+    monkeypatch.syspath_prepend(".")
     for language, code in re.findall(r"(?s)```(\w*)\n(.*?)```", page.read_text(encoding="utf-8")):
         if file := re.match(r"# (\w+\.(py|yaml))\n", code):
             Path(file[1]).write_text(code, encoding="utf-8")

@@ -94,6 +94,23 @@ def test_lightnings_state_is_where_it_was():
     assert list(trainer.fit_loop.epoch_loop.on_save_checkpoint().values()) == [7]
 
 
+def test_lightning_still_has_the_names_that_we_replace():
+    assert callable(L.pytorch.callbacks.ModelCheckpoint._find_last_checkpoints)
+    strategy = L.pytorch.strategies.ModelParallelStrategy()
+    strategy.parallel_devices, before = [torch.device("cpu")] * 2, dict(vars(strategy))
+    internals.use_data_parallelism_alone(strategy)
+    changed = {name: value for name, value in vars(strategy).items() if before[name] == "auto" != value}
+    assert changed == {"_data_parallel_size": 2, "_tensor_parallel_size": 1}
+
+
+def test_without_a_private_name_there_is_a_plain_way(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    x = torch.randn(3, 4)
+    assert_close(internals.onednn_product(x, x, None), x @ x.T)
+    assert internals.fp32_patterns(object(), torch.float16) == []
+    assert internals.attention_of(object()) == "unknown"
+
+
 def test_a_wandb_logger_shows_how_it_will_start():
     pytest.importorskip("wandb")
     logger = L.pytorch.loggers.WandbLogger(project="cats", offline=True)

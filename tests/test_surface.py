@@ -61,7 +61,7 @@ LAYERS = [
     {"models"},
     {"types", "terminal", "recipes", "user_code"},
     {"example"},
-    {"messages", "internals"},
+    {"messages", "internals", "misnamed"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -12,12 +11,14 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from lit_rl.algorithms.checks import check_trainer
+from lit_rl.algorithms.checks import check_batch, check_trainer
+from lit_rl.algorithms.lightning_habits import adapt_logging, hide_harmless_warnings
 from lit_rl.algorithms.needs import Findings, Needs
 from lit_rl.algorithms.optimizers import Scheduler, check_scheduler, make_optimizer, make_scheduler
 from lit_rl.algorithms.step import Step, Update
 from lit_rl.errors import require, require_at_least
 from lit_rl.internals import has_trainer, set_hyperparameters
+from lit_rl.misnamed import refuse_unknown
 from lit_rl.models.allocator import keep_freed_memory
 from lit_rl.models.network import Network
 from lit_rl.runs import checkpoint as checkpoints
@@ -28,9 +29,6 @@ from lit_rl.runs.ranks import gather, on_first_rank, total, with_weights
 from lit_rl.runs.saving import saving_on_failure
 from lit_rl.terminal import show_table
 from lit_rl.types import Batch, Sample, View
-
-# Lightning's warnings that do not apply: dropout is off on purpose, validation is optional, and loaders resume.
-HARMLESS = r"Found \d+ module\(s\) in eval mode", "Total length of `list`", "You're resuming from a checkpoint that"
 
 
 @dataclass
@@ -54,7 +52,7 @@ class Algorithm(Step):
         micro_batch_size: The most sequences in one forward pass. It bounds memory, and does not change
             the result.
         micro_batch_tokens: The same limit in tokens, so that rows of very different lengths fill the device. A row
-            that is longer goes alone.
+            that is longer goes alone. On a CPU it is 1,024 if neither limit is given and the model packs its rows.
     """
 
     view: ClassVar[View]  # what the data module must make of its rows
@@ -75,7 +73,9 @@ class Algorithm(Step):
         warmup_steps: int | float = 0,
         micro_batch_size: int | None = None,
         micro_batch_tokens: int | None = None,
+        **unknown: Any,
     ) -> None:
+        refuse_unknown(type(self), unknown)
         super().__init__(micro_batch_size, micro_batch_tokens)
         require_at_least(0, lr=lr)
         require_at_least(1, micro_batch_size=micro_batch_size, micro_batch_tokens=micro_batch_tokens)
@@ -123,8 +123,7 @@ class Algorithm(Step):
         self.train()
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = checkpoints.CheckedIO()
-        for message in HARMLESS:
-            warnings.filterwarnings("ignore", message)
+        hide_harmless_warnings()
         if self.trainer.strategy.root_device.type == "cpu":
             keep_freed_memory(True)
         # Lightning's table of results would read a reward's name as markup, so `teardown` prints it instead.
@@ -184,6 +183,7 @@ class Algorithm(Step):
         return means
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        check_batch(batch)
         parts = self._on_all_ranks(lambda: self.evaluate(batch))
         if not self._evaluations:
             self.samples = []
@@ -194,7 +194,7 @@ class Algorithm(Step):
 
     def _set_name(self, number: int) -> str:
         loaders: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        return loaders[number].name if isinstance(loaders, list) else loaders.name
+        return getattr(loaders[number] if isinstance(loaders, list) else loaders, "name", "")
 
     def _on_all_ranks(self, evaluate: Callable[[], Any]) -> list[Any]:
         with saving_on_failure(self.trainer), self.timed("evaluation"):
@@ -209,6 +209,7 @@ class Algorithm(Step):
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Sample]:
         """The samples of all ranks, in the order of the rows."""
+        check_batch(batch)
         return [sample for part in self._on_all_ranks(lambda: self.predict(batch)) for sample in part]
 
     def on_validation_epoch_end(self) -> None:
@@ -225,7 +226,8 @@ class Algorithm(Step):
             means = {name: value / count for name, value in total([part.sums for part in parts]).items()}
             summary = self.summarise(means, [sample for part in parts for sample in part.samples])
             # The first set also stands for validation as a whole, so that `val/loss` always exists.
-            prefixes = [stage] * (number == 0) + [f"{stage}/{name}"] * bool(name)
+            prefixes = [stage] if number == 0 else []
+            prefixes += [f"{stage}/{name}"] if name else []
             metrics |= {f"{prefix}/{key}": value for prefix in prefixes for key, value in summary.items()}
         self.report(metrics)
 
@@ -253,9 +255,11 @@ class Algorithm(Step):
         if has_trainer(self) and self.trainer.state.fn == "fit":
             self._resumed = checkpoint
             data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-            resume.place_loops(checkpoint, *data.resume_from(checkpoint))
+            if hasattr(data, "resume_from"):  # Any other source of batches resumes as Lightning has it.
+                resume.place_loops(checkpoint, *data.resume_from(checkpoint))
 
     def on_train_start(self) -> None:
+        adapt_logging(self.trainer)
         resumed, self._resumed = self._resumed, {}
         states = resumed[checkpoints.KEY]["resume"]["random"] if resumed else []
         if len(states) == self.trainer.world_size:
@@ -275,8 +279,12 @@ class Algorithm(Step):
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | os.PathLike, map_location: Any = None, **overrides: Any
+        cls, checkpoint_path: str | os.PathLike, map_location: Any = None, strict: bool | None = None, **overrides: Any
     ) -> Self:
-        """Rebuild this class from a checkpoint. Keywords replace stored arguments, or supply a `reward`."""
-        module = checkpoints.rebuild(cls, checkpoints.read_checkpoint(checkpoint_path), overrides)
+        """Rebuild this class from a checkpoint. Keywords replace stored arguments, or supply a `reward`.
+
+        With `strict=False`, weights that the checkpoint lacks or that do not fit keep their first values.
+        """
+        overrides.pop("weights_only", None)  # Lightning's option. Our checkpoints are always read that way.
+        module = checkpoints.rebuild(cls, checkpoints.read_checkpoint(checkpoint_path), overrides, strict is not False)
         return module if map_location is None else module.to(map_location)

@@ -1,14 +1,17 @@
 """Trainer settings that would train wrongly or hang, refused before the first step, and settings that do nothing."""
 
 import warnings
+from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
 from lit_rl.errors import UsageError, require
 from lit_rl.models.network import Network
 from lit_rl.runs.fsdp import FSDP2Strategy
+from lit_rl.types import Batch
 
 ONE_UPDATE = "a rollout has one update, in which the policy has not moved yet. Raise update_epochs or updates_per_epoch"
 
@@ -17,6 +20,17 @@ def warn_if_idle(reason: str, **given: bool) -> None:
     """Name each setting that was given, but can have no effect for this reason."""
     if names := [name for name, is_given in given.items() if is_given]:
         warnings.warn(f"{' and '.join(names)} can have no effect, because {reason}.", stacklevel=1)
+
+
+def check_batch(batch: object) -> None:
+    require(
+        isinstance(batch, Batch),
+        "lit_rl tokenises and batches the rows itself, so it cannot use the batches of a DataLoader or of another "
+        "LightningDataModule. Pass a TextDataModule with the rows, as in "
+        "trainer.fit(model, TextDataModule(train_loader.dataset, val_loader.dataset, batch_size=8)) or "
+        "trainer.predict(model, TextDataModule(predict=loader.dataset)). For rows of your own kind, subclass it "
+        "and write `example`.",
+    )
 
 
 def check_trainer(trainer: Trainer, network: Network, stage: str) -> None:
@@ -29,11 +43,20 @@ def check_trainer(trainer: Trainer, network: Network, stage: str) -> None:
     )
     if (precision == "16-mixed" or network.frozen_dtype == torch.float16) and "t5" in network.core.config.model_type:
         warnings.warn("T5's activations overflow in fp16. Use bf16: precision='bf16-mixed'.", stacklevel=1)
-    if stage == "fit" and (factor := trainer.accumulate_grad_batches) != 1:
-        size = getattr(getattr(trainer, "datamodule", None), "batch_size", 1)
+    if stage == "fit":
+        check_accumulation(trainer)
+
+
+def check_accumulation(trainer: Any) -> None:
+    """A callback can change this setting during a run, so every step checks it again."""
+    schedulers = [callback for callback in trainer.callbacks if isinstance(callback, GradientAccumulationScheduler)]
+    factor = max([trainer.accumulate_grad_batches, *(n for each in schedulers for n in each.scheduling.values())])
+    if factor != 1:
+        size = getattr(trainer.datamodule, "batch_size", 1)
         sequences = size * getattr(trainer.lightning_module, "group_size", 1)
+        setting = "GradientAccumulationScheduler" if schedulers else f"accumulate_grad_batches={factor}"
         raise UsageError(
-            f"accumulate_grad_batches={factor} is not supported. For the same effect, set the data's "
+            f"{setting} is not supported. To accumulate {factor} batches, remove it, and set the data's "
             f"batch_size={size * factor} and the model's micro_batch_size={sequences}."
         )
 

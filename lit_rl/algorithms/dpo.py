@@ -51,7 +51,7 @@ class DPO(GenerativeAlgorithm):
 
     def loss(self, batch: MicroBatch) -> Tensor:
         with torch.no_grad():
-            ref_log_probs = self.reference.score(batch.rows, self.reference(batch.rows)).log_probs
+            ref_log_probs = self.reference.token_stats(batch.rows, self.reference(batch.rows)).log_probs
         gains = (batch.log_probs - ref_log_probs).sum(1)
         if self.objective == "ipo":
             gains = gains / batch.mask.sum(1)

@@ -109,7 +109,7 @@ def _flat(pool: GlobalRollout, group_size: int) -> Tensor:
     if pool.whole is None:
         return torch.zeros(0, dtype=torch.bool)
     require(len(pool.whole) % group_size == 0, "With dynamic_sampling, `rollout` must keep or drop whole groups.")
-    return flat_groups(pool.whole)
+    return flat_groups(pool.whole.rewards, pool.whole.scored, group_size)
 
 
 def _joined(parts: list[Rollout | None]) -> Rollout | None:

@@ -13,7 +13,7 @@ from lit_rl.algorithms.needs import Findings, PolicyNeeds
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least
 from lit_rl.models.chat_templates import read_template, with_template
-from lit_rl.models.head import TokenScores
+from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.models.text import FRAMING, Codec
@@ -160,8 +160,8 @@ class GenerativeAlgorithm(Algorithm):
     def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
         hidden = self.policy(rows)
 
-        def batch_of(scores: TokenScores) -> MicroBatch:
-            return MicroBatch(rows=rows, mask=rows.mask, log_probs=scores.log_probs, hidden=hidden, **update.totals)
+        def batch_of(stats: TokenStats) -> MicroBatch:
+            return MicroBatch(rows=rows, mask=rows.mask, log_probs=stats.log_probs, hidden=hidden, **update.totals)
 
         return self.through_head(rows, hidden, batch_of)
 
@@ -173,13 +173,13 @@ class GenerativeAlgorithm(Algorithm):
         """
         return False
 
-    def through_head(self, rows: Sequences, hidden: Tensor, batch_of: Callable[[TokenScores], B], **options: Any) -> B:
-        """Score the actions, and make of their scores the batch that `loss` receives."""
-        loss = (lambda scores: self.loss(batch_of(scores))) if self.loss_by_token else None
-        return batch_of(self.policy.score(rows, hidden, loss=loss, **options))
+    def through_head(self, rows: Sequences, hidden: Tensor, batch_of: Callable[[TokenStats], B], **options: Any) -> B:
+        """Compute the actions' log-probs, and make the batch that `loss` receives."""
+        loss = (lambda stats: self.loss(batch_of(stats))) if self.loss_by_token else None
+        return batch_of(self.policy.token_stats(rows, hidden, loss=loss, **options))
 
     def guide(self) -> Guide | None:
-        """Something that reshapes the next-token scores while sampling, as ILQL's heads do."""
+        """Something that reshapes the next-token logits while sampling, as ILQL's heads do."""
         return None
 
     @property
@@ -266,10 +266,10 @@ class GenerativeAlgorithm(Algorithm):
         def divide(rows: Sequences) -> list[Sequences]:
             return [piece for part in self.micro_batches(rows) for piece in part.split(ROWS_PER_CALL)]
 
-        def score(piece: Sequences) -> dict[str, Tensor]:
-            return {"log_probs": self.policy.score(piece, self.policy(piece)).log_probs}
+        def log_probs(piece: Sequences) -> dict[str, Tensor]:
+            return {"log_probs": self.policy.token_stats(piece, self.policy(piece)).log_probs}
 
-        return in_pieces(rows, divide, score)["log_probs"].sum(1)
+        return in_pieces(rows, divide, log_probs)["log_probs"].sum(1)
 
     def as_prompts(self, prompts: Sequence[Row], new_tokens: Sampling | None = None) -> Prompts:
         """Tokenise strings, chats or rows, checking that each leaves room for its response."""

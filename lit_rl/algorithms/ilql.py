@@ -16,7 +16,7 @@ from lit_rl.algorithms.generative import GenerativeAlgorithm
 from lit_rl.algorithms.metrics import response_metrics
 from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least, require_choice
-from lit_rl.models.head import score_tokens
+from lit_rl.models.head import token_stats
 from lit_rl.models.load import Source
 from lit_rl.models.value_heads import QHead, QKind, ValueHead
 from lit_rl.objectives import expectile_loss, td_targets
@@ -125,7 +125,7 @@ class ILQL(GenerativeAlgorithm):
         terms = {
             "q": sum((q.taken(state, embeddings, actions) - returns).square() for q, state in states),
             "v": expectile_loss(target_q - values, self.tau),
-            "cql": -sum(score_tokens(q.tokens(embeddings), state, actions).log_probs for q, state in states),
+            "cql": -sum(token_stats(q.tokens(embeddings), state, actions).log_probs for q, state in states),
             "lm": -batch.log_probs[rows.mask] * (self.lm_beta * (target_q - values.detach())).exp(),
         }
         means = {name: batch.token_mean(rows.spread(term)) for name, term in terms.items()}

@@ -76,7 +76,7 @@ class KTO(GenerativeAlgorithm):
 
     def _log_ratios(self, rows: Sequences, log_probs: Tensor | None = None) -> Tensor:
         """`[n]`: log policy / reference of each completion."""
-        log_probs = self.policy.score(rows, self.policy(rows)).log_probs if log_probs is None else log_probs
+        log_probs = self.policy.token_stats(rows, self.policy(rows)).log_probs if log_probs is None else log_probs
         with torch.no_grad():
-            ref_log_probs = self.reference.score(rows, self.reference(rows)).log_probs
+            ref_log_probs = self.reference.token_stats(rows, self.reference(rows)).log_probs
         return (log_probs - ref_log_probs).sum(1)

@@ -77,7 +77,6 @@ def samples_of(rollout: Rollout, with_kl: bool) -> list[Sample]:
     return [sample | change for sample, change in zip(rollout.samples, changes, strict=True)]
 
 
-def flat_groups(rollout: Rollout) -> Tensor:
+def flat_groups(rewards: Tensor, scored: Tensor, group_size: int) -> Tensor:
     """For each group, whether its rewards are all equal, so that comparing them teaches nothing."""
-    rewards, scored = (x.view(-1, rollout.group_size) for x in (rollout.rewards, rollout.scored))
-    return (centre(rewards, scored) == 0).all(1)
+    return (centre(rewards.view(-1, group_size), scored.view(-1, group_size)) == 0).all(1)

@@ -5,7 +5,7 @@ sampling temperature. Each rank samples its own prompts; the small parts of the 
 so that advantages, baselines and metrics see the global batch without any code for it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -22,7 +22,7 @@ from lit_rl.algorithms.supply import Supply
 from lit_rl.algorithms.updates import updates_of
 from lit_rl.algorithms.watch import Watch, training_metrics
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
-from lit_rl.models.head import TokenScores
+from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Source
 from lit_rl.models.reference import load_reference
 from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, later_kl, sampled_kl
@@ -165,14 +165,18 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
+            has_reward = any(part.weight for part in self.reward.parts.values()) or self.episode_rules.factories
+            may_reward_itself = not type(self).rollout.__module__.startswith("lit_rl.")
             require(
-                not self.needs_reward
-                or any(part.weight for part in self.reward.parts.values())
-                or self.episode_rules.factories
-                or type(self).rollout.__module__.partition(".")[0] != "lit_rl",
+                has_reward or may_reward_itself or not self.needs_reward,
                 f"{type(self).__name__} needs a `reward` whose weight is not 0, or an `environment`, to learn from.",
             )
-            rows = getattr(getattr(self.trainer, "datamodule", None), "batch_size", None)
+            data = getattr(self.trainer, "datamodule", None)
+            require(
+                not self.dynamic_sampling or hasattr(data, "spare_batch"),
+                "dynamic_sampling needs further prompts. Pass a TextDataModule to fit().",
+            )
+            rows = getattr(data, "batch_size", None)
             samples = (rows or self.updates_per_epoch) * self.trainer.world_size * self.group_size
             require(
                 self.updates_per_epoch <= samples,
@@ -195,10 +199,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             self.supply.begin_step(batch)
         rollouts = self._collect(batch, attempt=0)
         if self.dynamic_sampling:
-            data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-            attempts = range(1, self.dynamic_sampling + 1)
-            further = (self._collect(data.spare_batch(self.global_step, n - 1).to(self.device), n) for n in attempts)
-            rollouts = without_flat_groups(rollouts, further, self.group_size)
+            rollouts = without_flat_groups(rollouts, self._further_rollouts(), self.group_size)
         self._note(rollouts)
         if (whole := rollouts.whole) is None:
             return [Update(None, tokens=0, sequences=0)]
@@ -208,6 +209,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             f"advantages() returned the shape {list(advantages.shape)}. It must return one value per response, "
             f"{list(whole.rewards.shape)}, or per token, {list(whole.mask.shape)}.",
         )
+        # A response that no reward scored has no advantage, and nor has a token that is not an action.
         advantages = torch.where(whole.scored[:, None], advantages.reshape(len(whole), -1), 0)
         advantages = torch.where(whole.mask, self.token_advantages(advantages, whole), 0)
         seed = self.seed, self.global_step
@@ -221,8 +223,9 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         seed = self.rollout_seed(self.global_step, self._ledger.calls)
         fits = self._states_fit(len(prompts) * self.group_size, self.sampling)
         # Exact KL reads the hidden states, and so may a subclass's `rollout`, as PPO's does for its values.
-        is_hooked = type(self).rollout is not OnlineAlgorithm.rollout
-        states = fits and (is_hooked or (self.needs_reference and self.kl_estimator == "exact"))
+        is_overridden = type(self).rollout is not OnlineAlgorithm.rollout
+        has_exact_kl = self.needs_reference and self.kl_estimator == "exact"
+        states = fits and (has_exact_kl or is_overridden)
         if self.supply:
             rollout = self.supply.collect(prompts, seed, states=states)
         else:
@@ -245,16 +248,17 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         return self.reference(rows)
 
     def forward_pass(self, rows: Rollout, update: Update) -> OnlineBatch:  # type: ignore[override]
+        """Run the policy on one micro-batch, with gradient, and gather all that `loss` may want."""
         hidden, reference = self.policy(rows), None
         if self.reference is not None and rows.ref_log_probs is None:  # Exact KL needs the reference's states.
             with torch.no_grad():
                 ref_hidden = self.reference_states(rows) if rows.ref_hidden is None else rows.ref_hidden[rows.mask]
             reference = self.reference.head, ref_hidden
 
-        def batch_of(scores: TokenScores) -> OnlineBatch:
+        def batch_of(stats: TokenStats) -> OnlineBatch:
             known: Any = {"old_log_probs": rows.old_log_probs, "advantages": rows.extras["advantages"]}
-            batch = OnlineBatch(rows=rows, mask=rows.mask, hidden=hidden, **known, **scores._asdict(), **update.totals)
-            if rows.ref_log_probs is not None:
+            batch = OnlineBatch(rows=rows, mask=rows.mask, hidden=hidden, **known, **stats._asdict(), **update.totals)
+            if rows.ref_log_probs is not None:  # A sampled KL gets its gradient through the ratio.
                 batch.kl = batch.ratio * sampled_kl(batch.log_probs, rows.ref_log_probs, self.kl_estimator)
             return corrected(batch, self.importance_cap)
 
@@ -326,6 +330,12 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         self._ledger.calls = attempt * CALLS_PER_ATTEMPT
         roll = partial(self.rollout, batch.prompts) if batch.prompts else lambda: None
         return gather_rollouts(self.trainer, lambda: self._ledger.collect(roll, self.needs_reference))
+
+    def _further_rollouts(self) -> Iterator[GlobalRollout]:
+        """For dynamic sampling, which takes only as many as it needs."""
+        data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
+        for spare in range(self.dynamic_sampling):
+            yield self._collect(data.spare_batch(self.global_step, spare).to(self.device), attempt=spare + 1)
 
     def _note(self, rollouts: GlobalRollout) -> None:
         """Keep the samples and their metrics for the callbacks and the loggers."""

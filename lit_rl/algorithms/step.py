@@ -12,20 +12,21 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
 
 from lit_rl.algorithms.batching import micro_batches
+from lit_rl.algorithms.checks import check_accumulation, check_batch
 from lit_rl.errors import UsageError, require
 from lit_rl.internals import current_hook, forget_metric
 from lit_rl.models.network import Network
 from lit_rl.runs.ranks import gather, is_sharded, total, with_weights
 from lit_rl.runs.saving import saving_on_failure
 from lit_rl.runs.shards import whole
-from lit_rl.types import Batch, Rows, Sample, Share
+from lit_rl.types import Batch, Rows, Sample, UpdatePart
 
 MAX_SKIPS_IN_A_ROW = 5
 
@@ -44,6 +45,15 @@ class Update:
         return {"total_tokens": self.tokens, "total_sequences": self.sequences}
 
 
+class _Pass(NamedTuple):
+    """The forward and backward pass that `training_step` is to make next."""
+
+    rows: Rows | None  # a micro-batch, unless this rank has none left
+    update: Update
+    last: bool  # of its update, so that the ranks exchange their gradients
+    borrowed: Rows | None  # A sharded rank that has no rows must still make a pass. It takes these, with a weight of 0.
+
+
 class Step(LightningModule):
     """Runs updates. Subclasses say what they are (`plan`) and what they cost (`forward_pass`, `loss`)."""
 
@@ -60,10 +70,9 @@ class Step(LightningModule):
         self._reported: dict[str, set[str]] = {}
         self._skips_in_a_row = 0
         self._updates: Iterable[Update] = ()
-        self._current: tuple[Rows | None, Update, bool] | None = None
-        self._stand_in: Rows | None = None
-        self._shares: dict[str, Any] = defaultdict(float)
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._current: _Pass | None = None
+        self._sums: dict[str, Any] = defaultdict(float)  # each metric, over the current update's micro-batches
+        self.phase_seconds: dict[str, float] = defaultdict(float)
 
     @property
     def network(self) -> Network:
@@ -76,7 +85,7 @@ class Step(LightningModule):
         tokens, sequences = map(sum, zip(*counts, strict=True))
         return [Update(rows, tokens, sequences)]
 
-    def forward_pass(self, rows: Any, update: Update) -> Share:
+    def forward_pass(self, rows: Any, update: Update) -> UpdatePart:
         raise NotImplementedError
 
     def loss(self, batch: Any) -> Tensor:
@@ -113,30 +122,28 @@ class Step(LightningModule):
             ) from error
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
-        self._seconds[phase] += time.perf_counter() - start
+        self.phase_seconds[phase] += time.perf_counter() - start
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        require(
-            isinstance(batch, Batch),
-            "lit_rl needs its own batches. Pass a TextDataModule to fit(), rather than a DataLoader.",
-        )
+        check_batch(batch)
+        check_accumulation(self.trainer)
         self.samples, self.batch_metrics = [], {}
-        self._seconds.clear()
+        self.phase_seconds.clear()
         precision = self.trainer.precision_plugin.forward_context()
         with saving_on_failure(self.trainer), self.timed("step"), torch.no_grad(), precision:
             self._updates = with_weights(self.trainer, lambda: self.plan(batch))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         assert self._current is not None
-        rows, update, last = self._current
+        rows, update, last, borrowed = self._current
         loss = torch.zeros((), device=self.device, requires_grad=True)
         if rows:
             micro_batch = self.forward_pass(rows, update)
             loss = self.loss(micro_batch)
             for name, share in (micro_batch.metrics | {"loss": loss.detach()}).items():
-                self._shares[name] += share
-        elif self._stand_in is not None:
-            loss = 0 * self.loss(self.forward_pass(self._stand_in, update))
+                self._sums[name] += share
+        elif borrowed is not None:
+            loss = 0 * self.loss(self.forward_pass(borrowed, update))
         if last and self.trainer.world_size > 1 and not is_sharded(self.trainer):
             # DDP waits for a gradient of every parameter, even from a rank with no rows.
             loss = loss + sum(p.flatten()[:0].sum() for p in self.parameters() if p.requires_grad)
@@ -162,13 +169,13 @@ class Step(LightningModule):
                 self.zero_grad()
                 if not wanted:
                     break
-        self._updates, self._current, self._stand_in = (), None, None
+        self._updates, self._current = (), None
         metrics = {name: fmean(values) for name, values in history.items()} | self.batch_metrics | self.finish_batch()
         metrics |= {"updates": applied, "skipped_updates": self.skipped_updates}
         metrics["lr"] = optimizer.param_groups[0]["lr"]
         self.report(
             {f"train/{name}": value for name, value in metrics.items()}
-            | {f"time/{phase}": seconds for phase, seconds in self._seconds.items()}
+            | {f"time/{phase}": seconds for phase, seconds in self.phase_seconds.items()}
         )
 
     def report(self, metrics: dict[str, float]) -> None:
@@ -186,20 +193,22 @@ class Step(LightningModule):
 
     def _accumulate(self, update: Update, closure: Callable[[], Any]) -> dict[str, float]:
         """Leave the update's whole gradient on the parameters, and return its global metrics."""
-        self._shares.clear()
+        self._sums.clear()
         pieces: list[Any] = self.micro_batches(update.rows) if update.rows else []
-        passes, self._stand_in = max(len(pieces), 1), None
-        if is_sharded(self.trainer):  # Every rank must make as many backward passes, if need be on a borrowed row.
-            spare = pieces[-1].select(slice(pieces[-1].group_size)).trimmed().to("cpu") if pieces else None
-            counts, spares = zip(*gather(self.trainer, lambda: (len(pieces), spare)), strict=True)
-            passes, self._stand_in = max(*counts, 1), next((spare.to(self.device) for spare in spares if spare), None)
+        passes, borrowed = self._even_out(pieces) if is_sharded(self.trainer) else (max(len(pieces), 1), None)
         unsynchronised = getattr(self.trainer.strategy, "block_backward_sync", nullcontext)
         for number, piece in zip_longest(range(passes), pieces):
             last = number + 1 == passes
-            self._current = piece, update, last
+            self._current = _Pass(piece, update, last, borrowed)
             with nullcontext() if last else unsynchronised():
                 closure()
-        return total(gather(self.trainer, lambda: {k: float(v) for k, v in self._shares.items()}))
+        return total(gather(self.trainer, lambda: {k: float(v) for k, v in self._sums.items()}))
+
+    def _even_out(self, pieces: list[Any]) -> tuple[int, Rows | None]:
+        """Sharded ranks must all make as many passes. Returns that number, and a few rows to fill up with."""
+        offer = pieces[-1].select(slice(pieces[-1].group_size)).trimmed().to("cpu") if pieces else None
+        counts, offers = zip(*gather(self.trainer, lambda: (len(pieces), offer)), strict=True)
+        return max(*counts, 1), next((offer.to(self.device) for offer in offers if offer), None)
 
     def _take_step(self, optimizer: Any, metrics: dict[str, float]) -> bool:
         """Step, unless the gradient is not finite. It is already synchronised, so all ranks agree."""

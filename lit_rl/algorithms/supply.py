@@ -23,7 +23,7 @@ from torch.nn.attention import sdpa_kernel
 from lit_rl.algorithms.sources import Servers, Snapshots
 from lit_rl.errors import require
 from lit_rl.models.network import ATTENTION_KERNELS
-from lit_rl.rollouts.correction import rescored
+from lit_rl.rollouts.correction import with_own_log_probs
 from lit_rl.rollouts.engine import Engine
 from lit_rl.runs.ranks import with_weights
 from lit_rl.runs.saving import saving_on_failure
@@ -81,21 +81,23 @@ class Supply(Callback):
         self._due = batch.prompts, self._orders.pop(step, None)
 
     def collect(self, prompts: Prompts, seed: Sequence[int], states: bool) -> Rollout:
-        """The episodes that were ordered for these prompts, or else new ones, as the policy now scores them."""
+        """The episodes that were ordered for these prompts, or else new ones, with the policy's present log-probs."""
         module, order = self.module, self._take(prompts, seed)
         if order:
             with module.timed("wait"):
                 rollout = order.rollout.result()
             for phase, seconds in order.seconds.items():
-                module._seconds[phase] += seconds
+                module.phase_seconds[phase] += seconds
         else:
             with module.timed("wait"):
                 self._wait()
             with self._using(self._current):
                 rollout = module.respond(prompts, module.sampling, module.group_size, seed)[0]
         lag = module.global_step - order.step if order else 0
-        with module.timed("rescore"):
-            return rescored(rollout, module.policy, module.micro_batches, module.sampling.temperature, states, lag)
+        with module.timed("log_probs"):
+            return with_own_log_probs(
+                rollout, module.policy, module.micro_batches, module.sampling.temperature, states, lag
+            )
 
     def sampler(self) -> Any:
         """What the calling thread samples with. None stands for the built-in sampler on the policy itself."""

@@ -12,8 +12,8 @@ from lit_rl.runs.ranks import gather
 from lit_rl.types import Sequences
 
 
-def mismatched_mean(module: Any, rows: Any, score: Callable[[Sequences], Tensor]) -> float:
-    """The mean `score` of the prompts of all ranks, each with the completion of the row before it.
+def mismatched_mean(module: Any, rows: Any, measure: Callable[[Sequences], Tensor]) -> float:
+    """The mean `measure` of the prompts of all ranks, each with the completion of the row before it.
 
     All ranks must call it, with their own rows if they have any. A single row has no other, and gives 0.
     """
@@ -29,7 +29,7 @@ def mismatched_mean(module: Any, rows: Any, score: Callable[[Sequences], Tensor]
         mixed = mixed.select(slice(start, start + len(rows)))
         if policy.context is not None and not policy.has_encoder:  # A long prompt may now have a long completion.
             mixed.mask &= torch.arange(mixed.mask.shape[1]) < policy.context - mixed.prompt_mask.sum(1, keepdim=True)
-        return sum(float(score(piece).sum()) for piece in module.micro_batches(mixed.to(rows.mask.device)))
+        return sum(float(measure(piece).sum()) for piece in module.micro_batches(mixed.to(rows.mask.device)))
 
     return sum(gather(trainer, lambda: own_sum() if rows else 0.0)) / len(whole)
 

@@ -17,21 +17,25 @@ def updates_of(
     """`epochs` passes of `per_epoch` updates each. `advantages` `[N, T]` are those of all ranks' rows."""
     whole, local = rollouts.whole, rollouts.local
     assert whole is not None
-    count = min(per_epoch, len(whole))
-    # Groups stay together where there are enough of them, so that their rows share their prompt's computation.
-    by_group = len(whole) % whole.group_size == 0 and len(whole) // whole.group_size >= count
-    unit = whole.group_size if by_group else 1
     if local is not None:
         own = advantages[rollouts.is_local, : local.mask.shape[1]]
         local = replace(local, extras=local.extras | {"advantages": own})
+    updates = min(per_epoch, len(whole))
+    # Groups stay together where there are enough of them, so that their rows share their prompt's computation.
+    groups, left_over = divmod(len(whole), whole.group_size)
+    by_group = groups >= updates and not left_over
+    unit = whole.group_size if by_group else 1
     for epoch in range(epochs):
-        update_of_row = _deal(len(whole), unit, count, [*seed, epoch]).to(whole.mask.device)
-        for number in range(count):
-            chosen = update_of_row == number
-            rows = local if local is None or count == 1 else local.select(chosen[rollouts.is_local])
-            if rows is not None and not (by_group and len(rows) % unit == 0):
+        update_of_row = _deal(len(whole), unit, updates, [*seed, epoch]).to(whole.mask.device)
+        for number in range(updates):
+            chosen = update_of_row == number  # of all ranks' rows
+            rows = local
+            if rows is not None and updates > 1:
+                rows = rows.select(chosen[rollouts.is_local])
+            if rows is not None and (not by_group or len(rows) % unit):
                 rows = replace(rows, group_size=len(rows))  # What is left of the groups is treated as one.
-            yield Update(rows, int(whole.mask[chosen].sum()), int(chosen.sum()), first=epoch == number == 0)
+            tokens, sequences = int(whole.mask[chosen].sum()), int(chosen.sum())
+            yield Update(rows, tokens, sequences, first=epoch == 0 and number == 0)
 
 
 def _deal(rows: int, unit: int, updates: int, seed: Sequence[int]) -> Tensor:

@@ -1,7 +1,8 @@
 """What is logged of a training rollout, and what is warned about."""
 
 import warnings
-from statistics import fmean
+
+import torch
 
 from lit_rl.algorithms.metrics import flat_groups, response_metrics
 from lit_rl.types import Rollout, Sample
@@ -12,13 +13,18 @@ def training_metrics(samples: list[Sample], trained: Rollout | None, group_size:
     metrics = response_metrics(samples)
     grouped = group_size > 1 and len(samples) % group_size == 0
     if samples and grouped:
-        groups = (samples[start : start + group_size] for start in range(0, len(samples), group_size))
-        metrics["flat_groups"] = fmean(len({s["reward"] for s in group} - {None}) <= 1 for group in groups)
+        rewards = [sample["reward"] for sample in samples]
+        scored = torch.tensor([reward is not None for reward in rewards])
+        metrics["flat_groups"] = _mean(flat_groups(torch.tensor([x or 0.0 for x in rewards]), scored, group_size))
     if trained is None or len(trained) < len(samples):
         metrics["trained"] = len(trained or ()) / max(len(samples), 1)
         if trained is not None and grouped and len(trained) % group_size == 0:
-            metrics["trained_flat_groups"] = float(flat_groups(trained).float().mean())
+            metrics["trained_flat_groups"] = _mean(flat_groups(trained.rewards, trained.scored, group_size))
     return metrics
+
+
+def _mean(flags: torch.Tensor) -> float:
+    return int(flags.sum()) / len(flags)
 
 
 class Watch:

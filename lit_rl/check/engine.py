@@ -115,9 +115,8 @@ def _check_new_weights(published: Callable[[], EngineSampler], policy: Policy) -
             rows, gaps = completions_of(*_ask(sampler, server)).to(policy.device), []
             for values in (before, after):
                 install(values)
-                gaps.append(
-                    float((policy.score(rows, policy(rows)).log_probs - rows.old_log_probs)[rows.mask].abs().mean())
-                )
+                own = policy.token_stats(rows, policy(rows)).log_probs
+                gaps.append(float((own - rows.old_log_probs)[rows.mask].abs().mean()))
             require(gaps[1] < gaps[0] / 2, f"{server} names the new weights, but does not sample from them.")
             nearest = min(nearest, gaps[0])
     finally:

@@ -26,7 +26,17 @@ COMMANDS = {
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run `lit-rl` with these arguments, or with the process's own."""
-    command, *rest = list(sys.argv[1:] if args is None else args) or ["--help"]
+    try:
+        try:
+            _run(*list(sys.argv[1:] if args is None else args) or ["--help"])
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again as it exits.
+        raise SystemExit(1) from None
+
+
+def _run(command: str, *rest: str) -> None:
     if command in ("-h", "--help", "--version"):
         print(f"lit-rl {__version__}" if command == "--version" else _help())
         return
@@ -35,7 +45,7 @@ def main(args: Sequence[str] | None = None) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # Last, so that a file of the user's cannot shadow a library.
     try:
-        import_module(f"lit_rl.cli.{COMMANDS[command][0]}").run(command, rest)
+        import_module(f"lit_rl.cli.{COMMANDS[command][0]}").run(command, list(rest))
     except Exception as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, UsageError):

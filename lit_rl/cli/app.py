@@ -113,7 +113,9 @@ class App(LightningCLI):
             f"from it, export it and give the export as --model.{cls.network_argument}.",
         )
         # An export is itself the model, and a checkpoint holds whatever was given as an object.
-        spent = [cls.network_argument] * stored + [name for name in ("tokenizer", "lora") if not arguments.get(name)]
+        spent = [name for name in ("tokenizer", "lora") if not arguments.get(name)]
+        if stored:
+            spent.append(cls.network_argument)
         if self.checkpoint.is_dir():
             spent = [cls.network_argument, "tokenizer", "lora", "quantize"]
         return load(self.checkpoint, **{name: value for name, value in arguments.items() if name not in spent})

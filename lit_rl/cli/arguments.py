@@ -3,9 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from lit_rl.errors import require
 from lit_rl.loading import locate, stored_class
@@ -17,6 +20,7 @@ from lit_rl.runs.manifest import check_format
 # Stands for a model that came as an object, which the checkpoint itself holds.
 STORED = "<stored>"
 ALIASES = {"last": LAST, "best": BEST}
+TEXT_FLAG = re.compile(r"--(model|data)\.(?:init_args\.)?(\w*template|\w+_prompt|mask_token)(?:=(.*))?", re.DOTALL)
 
 
 def run_folder_of(found: Path) -> Path | None:
@@ -26,13 +30,34 @@ def run_folder_of(found: Path) -> Path | None:
 
 
 def complete(args: list[str]) -> list[str]:
-    args = _with_stored_settings(args)
+    args = list(_with_text_as_text(_with_stored_settings(args)))
     for flag, name in pairwise(args):
         if flag in ("--config", "-c") and os.path.isfile(name):
             with open(name, "rb") as file:
                 if stamp := re.match(rb"# lit_rl config, format (\d+)", file.readline()):
                     check_format({"format_version": int(stamp[1])}, name)
     return args
+
+
+def _with_text_as_text(args: list[str]) -> Iterator[str]:
+    """The parser reads every value as YAML, and would take `q: {prompt}` for a dict. Inside JSON it stays a string."""
+    rest = iter(args)
+    for arg in rest:
+        flag = TEXT_FLAG.fullmatch(arg)
+        text = flag and (next(rest, None) if flag[3] is None else flag[3])
+        if flag is None or text is None:
+            yield arg
+        elif _reads_as_structure(text):
+            yield f"--{flag[1]}={json.dumps({'init_args': {flag[2]: text}}, ensure_ascii=False)}"
+        else:
+            yield f"--{flag[1]}.{flag[2]}={text}"
+
+
+def _reads_as_structure(text: str) -> bool:
+    try:
+        return isinstance(yaml.safe_load(text), dict | list)
+    except yaml.YAMLError:
+        return False
 
 
 def _with_stored_settings(args: list[str]) -> list[str]:

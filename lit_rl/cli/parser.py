@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rl import algorithms, datamodules
+from lit_rl.misnamed import closest
 
 # jsonargparse reports each type that a value was tried as.
 NOISE = re.compile(
@@ -42,5 +42,5 @@ def _suggestions(name: str) -> list[str]:
         for class_name in package.__all__
         for parameter in inspect.signature(getattr(package, class_name)).parameters
     }
-    close = get_close_matches(name, flags, 1, 0.75)
-    return [f"Did you mean {flags[match]}?" for match in close]
+    meant = closest(name, flags)
+    return [f"Did you mean {flags[meant]}?"] if meant else []

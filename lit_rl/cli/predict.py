@@ -11,13 +11,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rl.algorithms.metrics import pass_at_k
 from lit_rl.cli.app import App
+from lit_rl.cli.output import check_output, write_output
 from lit_rl.datamodules.sources import read_source
 from lit_rl.errors import require, require_at_least
-from lit_rl.runs.folder import json_line, replacing, writing
 from lit_rl.terminal import as_text, response_of, show, show_table
 from lit_rl.types import Sample
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")  # A chat reads differently without these.
 
 
 class Predict(App):
@@ -25,9 +26,14 @@ class Predict(App):
         super().add_arguments_to_parser(parser)
         parser.add_argument("--prompts", nargs="+", help="Prompts, typed here.")
         parser.add_argument("--input", help="A file of rows. By default the data's test or validation rows.")
-        parser.add_argument("--output", help="A JSON Lines file to write, with the input's columns and order.")
+        parser.add_argument("--output", help="A .jsonl, .csv or .tsv file for the input's rows and their responses.")
         parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
         parser.add_argument("--best", action="store_true", help="Keep only each prompt's highest reward.")
+        parser.add_argument(
+            "--pairs",
+            action="store_true",
+            help="Write each prompt's best and worst candidate as `chosen` and `rejected`, for DPO or a reward model.",
+        )
         parser.add_argument(
             "--sampling",
             type=dict[str, Any],
@@ -40,12 +46,15 @@ class Predict(App):
         config = self.config
         require_at_least(1, candidates=config["candidates"])
         require(not (config["prompts"] and config["input"]), "Give --prompts or --input, but not both.")
+        require(
+            not config["pairs"] or (config["candidates"] > 1 and config["output"] and not config["best"]),
+            "--pairs needs --output and --candidates of 2 or more, and cannot be combined with --best.",
+        )
         if config["output"]:
             output = Path(config["output"]).expanduser()
             same = config["input"] and output.resolve() == Path(config["input"]).expanduser().resolve()
             require(not same and not output.is_dir(), f"--output {output} must name a new file.")
-            with writing(output):  # Better to learn of a bad folder before the work than after it.
-                pass
+            check_output(output)
 
     def run(self) -> None:
         config, module, data = self.config, self.model, self.datamodule
@@ -56,6 +65,8 @@ class Predict(App):
         module.adopt(data.findings, "predict")
         if module.view != "texts":
             self._set_sampling(module, data.splits["predict"][""].summary.columns)
+        chooses = module.view == "texts" or getattr(data, "labels", None)
+        require(not (chooses and config["pairs"]), "--pairs needs responses, and this model only scores or labels.")
         batches = self.trainer.predict(module, datamodule=data, return_predictions=True)
         if not self.trainer.is_global_zero:
             return
@@ -65,13 +76,13 @@ class Predict(App):
         if config["best"]:
             groups = [[max(group, key=lambda s: (s.get("reward") is not None, s.get("reward")))] for group in groups]
         if config["output"]:
-            with replacing(Path(config["output"]).expanduser()) as file:
-                file.writelines(map(json_line, self._output_rows(groups)))
+            rows = list(_pairs(groups) if config["pairs"] else self._output_rows(groups))
+            write_output(Path(config["output"]).expanduser(), rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
         if len(passes) > 1:
             show(", ".join(f"{name}: {chance:.3f}" for name, chance in passes.items()))
         if config["output"]:
-            show(f"Wrote {sum(map(len, groups))} rows to {config['output']}")
+            show(f"Wrote {len(rows)} rows to {config['output']}")
 
     def _set_sampling(self, module: Any, columns: list[str]) -> None:
         count = module.eval_samples = self.config["candidates"]
@@ -84,7 +95,12 @@ class Predict(App):
             rank_zero_warn(f"The reward {name} needs `{column}`, which these rows lack, so it is left out.")
             module.reward.parts.pop(name, None)
         scores = module.reward or module.episode_rules.factories
-        require(scores or not self.config["best"], "--best needs a reward to choose by. Give --model.reward.")
+        for flag in ("best", "pairs"):
+            require(scores or not self.config[flag], f"--{flag} needs a reward to choose by. Give --model.reward.")
+        require(
+            not (self.config["pairs"] and module.episode_rules.interactive),
+            "A pair holds two single replies, so --pairs cannot be made of episodes with an environment or tools.",
+        )
 
     def _output_rows(self, groups: list[list[Sample]]) -> Iterator[dict[str, Any]]:
         data = self.datamodule
@@ -94,15 +110,25 @@ class Predict(App):
             row = dict(row) if isinstance(row, Mapping) else {"prompt": row}
             for sample in by_origin.get(origin, ()):
                 names = ["prediction", "probabilities"] if "prediction" in sample else ["response", "reward", "rewards"]
-                names += ["turns"] if "turns" in sample else []
-                names += ["figures"] * ("figures" in sample)
+                names += [name for name in ("turns", "figures") if name in sample]
                 result = dict(row)
-                for name in names[1:2] if self.model.view == "texts" else names:
+                for name in ["reward"] if self.model.view == "texts" else names:
                     key = name
                     while key in result:  # The input's own column stays as it is.
                         key = f"new_{key}"
                     result[key] = sample[name]
                 yield result
+
+
+def _pairs(groups: list[list[Sample]]) -> Iterator[dict[str, Any]]:
+    """A prompt whose candidates all have the same reward gives no pair."""
+    for group in groups:
+        ranked = sorted((sample for sample in group if sample["reward"] is not None), key=lambda s: s["reward"])
+        if ranked and ranked[0]["reward"] < ranked[-1]["reward"]:
+            worst, best = ranked[0], ranked[-1]
+            pair = {"prompt": best["prompt"], "chosen": best["response"], "rejected": worst["response"]}
+            framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}
+            yield pair | framing | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
 
 
 def _show(groups: list[list[Sample]], limit: int) -> None:

@@ -62,8 +62,11 @@ def _identity(record: Record) -> int:
 def _show_record(record: Record, tokenizer: Any) -> None:
     sequences, scores = _sequences(record), record.get("scores", ())
     for number, tokens in enumerate(sequences):
-        notes = [f"{len(tokens)} tokens"] + ["cut"] * record["cut"]
-        notes += [f"sequence {number + 1} of {len(sequences)}"] * ("earlier" in record)
+        notes = [f"{len(tokens)} tokens"]
+        if record["cut"]:
+            notes.append("cut")
+        if "earlier" in record:
+            notes.append(f"sequence {number + 1} of {len(sequences)}")
         is_pair = len(sequences) == 2 and "earlier" not in record
         notes += [("chosen", "rejected")[number]] if is_pair else [f"score {x:g}" for x in scores]
         text = Text().append(f"\n{visible(record['origin'])} ({', '.join(notes)})\n", "bold")
@@ -101,7 +104,7 @@ def _show_rollout(module: Any, prompts: Any) -> None:
         show("The first episode, as the model saw it:")
         _show_record(record | {"origin": first.samples[0]["origin"], "cut": False}, module.tokenizer)
     if rollout.group_size > 1:
-        flat = flat_groups(rollout)
+        flat = flat_groups(rollout.rewards, rollout.scored, rollout.group_size)
         show(f"{int(flat.sum())} of {len(flat)} groups have equal rewards, and so teach nothing.")
 
 

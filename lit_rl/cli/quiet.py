@@ -14,7 +14,6 @@ from lit_rl.terminal import visible
 NOISE = (
     r".*LeafSpec",
     r".*but have no logger configured",
-    r".*The number of training batches",
     r".*have been deprecated .* jsonargparse|.*jsonargparse.*deprecat",
     r"Input and output embeddings are no longer tied",
 )

@@ -109,7 +109,7 @@ class Template:
         key = self.text, thing, form
         if key not in _probed:
             chat = [_in_form(message, form) for message in PROBES[thing]]
-            tools = [schema(MARK)] if thing == "`tools`" else [schema("f")] * bool(self.tools)
+            tools = [schema(MARK)] if thing == "`tools`" else [schema("f")] if self.tools else []
             probe, cue = replace(self, tools=tools), chat[-1]["role"] != "assistant"
             try:
                 text = probe._apply(chat, cue) if form else probe.render(chat, cue)

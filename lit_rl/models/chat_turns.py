@@ -43,7 +43,7 @@ def reply_text(template: Template, context: Sequence[Message], cue: str, reply: 
     )
     lost = bool(reasoning_of(reply)) and not template.shows([*context, reply], *REASONING)
     if opened and (lost or (skipped and "</think>" not in text)):  # The model has to finish the open thought.
-        thought = reasoning.strip() + opened[1] * bool(reasoning.strip())
+        thought = reasoning.strip() + opened[1] if reasoning.strip() else ""
         return thought + (text if text.lstrip().startswith("</think>") else f"</think>{opened[1] * 2}{text}")
     if lost:
         warnings.warn(

@@ -90,17 +90,19 @@ class OpaqueHead:
 Head = LinearHead | OpaqueHead
 
 
-class TokenScores(NamedTuple):
+class TokenStats(NamedTuple):
+    """What the output head says about each action."""
+
     log_probs: Tensor
     entropy: Tensor
     kl: Tensor
 
 
-Loss = Callable[[TokenScores], Tensor]
-Slopes = Sequence[Tensor | None]  # the loss's gradient for each of the three scores, or None for one that it ignores
+Loss = Callable[[TokenStats], Tensor]
+Slopes = Sequence[Tensor | None]  # the loss's gradient for each of the three stats, or None for one that it ignores
 
 
-def score_tokens(
+def token_stats(
     head: Head,
     hidden: Tensor,
     actions: Tensor,
@@ -108,13 +110,13 @@ def score_tokens(
     reference: tuple[Head, Tensor] | None = None,
     entropy: bool = False,
     loss: Loss | None = None,
-) -> TokenScores:
-    """Score `actions` `[M]` from `hidden` `[M, d]`. Each result is `[M]`, with gradient.
+) -> TokenStats:
+    """The statistics of `actions` `[M]`, from `hidden` `[M, d]`. Each result is `[M]`, with gradient.
 
     `reference` is another model's head and hidden states. Without it the KL is 0, as is the entropy
     unless it is asked for.
 
-    `loss` is what the caller will make of the scores, if that is a sum of one term per token. It is called once per
+    `loss` is what the caller will make of the stats, if that is a sum of one term per token. It is called once per
     tile. It only saves time: if the gradient that comes back is no multiple of its own, the tiles are computed again.
     """
     device = hidden.device.type
@@ -122,7 +124,7 @@ def score_tokens(
     # In fp16 a gradient would underflow, since the scaler's factor comes only with the backward pass.
     early = torch.is_grad_enabled() and narrow != torch.float16
     tiles = _Tiles(head, actions, temperature, reference, entropy, narrow)
-    return TokenScores(*_TiledScores.apply(tiles, loss if early else None, hidden, *head.parameters))
+    return TokenStats(*_TiledStats.apply(tiles, loss if early else None, hidden, *head.parameters))
 
 
 class _Tiles(NamedTuple):
@@ -136,8 +138,8 @@ class _Tiles(NamedTuple):
     def run(
         self, hidden: Tensor, slopes_at: Callable[[Tensor, slice], Slopes] | None = None, needed: Sequence[bool] = ()
     ) -> tuple[Tensor, Totals]:
-        """The scores `[3, M]` and, given each tile's slopes, the gradients of `hidden` and the `needed` parameters."""
-        scores = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
+        """The stats `[3, M]` and, given each tile's slopes, the gradients of `hidden` and the `needed` parameters."""
+        stats = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
         d_hidden, totals = torch.empty_like(hidden), []
         if slopes_at:
             totals = [torch.zeros_like(p) if n else None for p, n in zip(self.head.parameters, needed, strict=True)]
@@ -146,12 +148,12 @@ class _Tiles(NamedTuple):
             for rows in self._slices(hidden, any(needed)):
                 if slopes_at:
                     logits, backward = ready.head.differentiate(hidden[rows], totals)
-                    gradient = ready._score(logits, rows, scores)(slopes_at(scores, rows))
+                    gradient = ready._measure(logits, rows, stats)(slopes_at(stats, rows))
                     d_hidden[rows] = backward(gradient)
                     del logits, gradient, backward  # Or two tiles would be held at once.
                 else:
-                    ready._score(ready.head(hidden[rows]), rows, scores)
-        return scores, [d_hidden, *totals]
+                    ready._measure(ready.head(hidden[rows]), rows, stats)
+        return stats, [d_hidden, *totals]
 
     def _cast(self) -> "_Tiles":
         if self.narrow is None:
@@ -169,10 +171,10 @@ class _Tiles(NamedTuple):
     def _log_softmax(self, logits: Tensor) -> Tensor:
         return (logits if self.temperature == 1 else logits.div_(self.temperature)).log_softmax(1)
 
-    def _score(self, logits: Tensor, rows: slice, scores: Tensor) -> Callable[[Slopes], Tensor]:
-        """Write one tile's scores. Returns a function that turns `logits` into their gradient, in place."""
+    def _measure(self, logits: Tensor, rows: slice, stats: Tensor) -> Callable[[Slopes], Tensor]:
+        """Write one tile's stats. Returns a function that turns `logits` into their gradient, in place."""
         log_p, actions = self._log_softmax(logits), self.actions[rows, None]
-        chosen, entropy, kl = scores[:, rows, None]
+        chosen, entropy, kl = stats[:, rows, None]
         chosen.copy_(log_p.gather(1, actions))
         probabilities = cache(lambda: torch.exp(log_p, out=logits))
         if self.wants_entropy:
@@ -197,27 +199,27 @@ class _Tiles(NamedTuple):
         return gradient
 
 
-class _TiledScores(torch.autograd.Function):
+class _TiledStats(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tiles: _Tiles, loss: Loss | None, hidden: Tensor, *parameters: Tensor) -> Any:
         ctx.tiles, ctx.early = tiles, None
         ctx.save_for_backward(hidden)
         ctx.set_materialize_grads(False)
         if loss is None:
-            return tuple(score.clone() for score in tiles.run(hidden)[0])
+            return tuple(stat.clone() for stat in tiles.run(hidden)[0])
 
         used = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
 
-        def slopes_at(scores: Tensor, rows: slice) -> Slopes:
-            so_far = [score.clone().requires_grad_() for score in scores]
+        def slopes_at(stats: Tensor, rows: slice) -> Slopes:
+            so_far = [stat.clone().requires_grad_() for stat in stats]
             with torch.enable_grad():
-                slopes = torch.autograd.grad(loss(TokenScores(*so_far)), so_far, allow_unused=True)
+                slopes = torch.autograd.grad(loss(TokenStats(*so_far)), so_far, allow_unused=True)
             used[:, rows] = _stacked(slopes, used)[:, rows]
             return slopes
 
-        scores, gradients = tiles.run(hidden, slopes_at, ctx.needs_input_grad[3:])
+        stats, gradients = tiles.run(hidden, slopes_at, ctx.needs_input_grad[3:])
         ctx.early = used, gradients
-        return tuple(score.clone() for score in scores)
+        return tuple(stat.clone() for stat in stats)
 
     @staticmethod
     @once_differentiable

@@ -76,7 +76,7 @@ class LanguageModel(Network):
         require(
             self.rope_switch is None or not prompt <= self.rope_switch < prompt + new - 1,
             f"{origin} has {prompt} tokens, and with {new} new ones it passes {self.rope_switch}, where this "
-            "model's longrope changes the rotation of every position. Its samples could not be scored as they "
+            "model's longrope changes the rotation of every position. Its samples could not be trained on as they "
             "were drawn. Allow fewer new tokens, or cut prompts with the data's max_prompt_length.",
         )
 

@@ -1,6 +1,7 @@
 """From a name, a folder or an object to a transformers model that is ready to train."""
 
 import copy
+import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 import xxhash
+from safetensors import SafetensorError
 from transformers.utils import cached_file, find_adapter_config_file
 
 from lit_rl.errors import UsageError, require, require_choice
@@ -74,9 +76,25 @@ def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype:
 
 
 @contextmanager
-def _explained(what: str, name: str) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
+    """Turn a failure to parse a saved file into a message."""
     try:
         yield
+    except Exception as error:
+        damage = SafetensorError, json.JSONDecodeError, UnicodeDecodeError
+        if not isinstance(error, damage) and not isinstance(error.__context__, damage):  # transformers wraps some
+            raise
+        raise UsageError(
+            f"{path} is truncated or damaged. Copy or download it again, or export the run again to a new folder. "
+            f"({error})"
+        ) from error
+
+
+@contextmanager
+def _explained(what: str, name: str) -> Iterator[None]:
+    try:
+        with reading(f"A file of the {what} {name!r}"):
+            yield
     except UsageError:
         raise
     except (OSError, ValueError) as error:

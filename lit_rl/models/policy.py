@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenScores, score_tokens
+from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, token_stats
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.precision import set_precision
 from lit_rl.models.probe import Shortcuts, probe
@@ -76,7 +76,7 @@ class Policy(LanguageModel):
         set_precision(clone.core, self.frozen_dtype)
         return clone
 
-    def score(
+    def token_stats(
         self,
         rows: Sequences,
         hidden: Tensor,
@@ -84,20 +84,22 @@ class Policy(LanguageModel):
         reference: tuple[Head, Tensor] | None = None,
         entropy: bool = False,
         loss: Loss | None = None,
-    ) -> TokenScores:
+    ) -> TokenStats:
         """Log-probs, entropy and KL, each `[N, T]`, from the `hidden` states `[M, d]` of `rows`.
 
         If the caller's `loss` of these is a sum of one term per token, giving it here shortens the backward pass.
         """
         head, places = self.head, rows.mask.nonzero(as_tuple=True)
 
-        def spread(scores: TokenScores) -> TokenScores:
-            return TokenScores(*(x.new_zeros(rows.mask.shape).index_put(places, x) for x in scores))
+        def spread(stats: TokenStats) -> TokenStats:
+            return TokenStats(*(x.new_zeros(rows.mask.shape).index_put(places, x) for x in stats))
 
-        tile_loss = None if loss is None else lambda scores: loss(spread(scores))
+        tile_loss = None if loss is None else lambda stats: loss(spread(stats))
         actions = rows.completion_ids[places]
         with self.autocast():
-            return spread(score_tokens(head, hidden, actions, temperature, reference, entropy, tile_loss))
+            return spread(token_stats(head, hidden, actions, temperature, reference, entropy, tile_loss))
+
+    score = token_stats  # its name in the first release
 
     def forward(self, rows: Sequences) -> Tensor:
         """`[M, d]`: the input of the output head, at the position before each action."""

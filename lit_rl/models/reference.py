@@ -17,7 +17,7 @@ MOST_PADDING = 1024  # rows that an embedding matrix may have beyond its tokeniz
 
 
 class Reference(Policy):
-    """A frozen model that reads and scores the policy's tokens. Either one's embeddings may be padded further.
+    """A frozen model that reads the policy's tokens. Either one's embeddings may be padded further.
 
     Args:
         source: A hub name, a folder or a transformers model. A model is left as it is.

@@ -49,13 +49,15 @@ class Collector:
         """`count` episodes for each prompt. Their KL is left at 0, as there is no reference here."""
         rows = prompts.select(torch.arange(len(prompts), device=prompts.index.device).repeat_interleave(count))
         rows = replace(rows, group_size=count)
+        # An episode's random numbers depend on its row in the global batch, and on its place in the group.
         seeds = [(*seed, row, i % count) for i, row in enumerate(rows.index.tolist())]
         episodes = [
             Episode(*row) for row in zip(rows.prompts, rows.prompt_lists(), rows.columns, rows.origins, strict=True)
         ]
         workers = self.rules.workers(len(episodes))
-        for episode, worker in zip(episodes, workers, strict=False):
-            episode.world = World(self.rules, episode.origin, worker)
+        if self.rules.interactive:
+            for episode, worker in zip(episodes, workers, strict=True):
+                episode.world = World(self.rules, episode.origin, worker)
         try:
             self._open(episodes, seeds)
             turns = self._play(episodes, rows, sampling, seeds)
@@ -70,13 +72,13 @@ class Collector:
         """Reset the environments, and add to the prompts what they return and the tools that they offer."""
         if not self.rules.interactive:
             return
-        in_turn, worlds = asyncio.Lock(), _worlds(episodes)
-        # A group's episodes share their environments' seed, so that they can be compared.
-        shared = [int(np.random.default_rng(seed[:-1]).integers(2**31)) for seed in seeds]
+        one_at_a_time, worlds, openings = asyncio.Lock(), _worlds(episodes), []
+        for episode, world, seed in zip(episodes, worlds, seeds, strict=True):
+            # A group's episodes share their environments' seed, so that they can be compared.
+            group_seed = int(np.random.default_rng(seed[:-1]).integers(2**31))
+            openings.append(world.open(episode.prompt, episode.columns, group_seed, one_at_a_time))
         with self.timed("environment"):
-            additions = side_by_side(
-                [w.open(e.prompt, e.columns, s, in_turn) for w, e, s in zip(worlds, episodes, shared, strict=True)]
-            )
+            additions = side_by_side(openings)
         for episode, world, added in zip(episodes, worlds, additions, strict=True):
             prompt = extended(episode.prompt, added, needs_chat=bool(world.tools))
             if is_blank(prompt) and (unread := world.unread_text(episode.columns)):
@@ -158,17 +160,19 @@ class Collector:
             "completion_ids": [episode.ids for episode in episodes],
             "finished": [episode.finished for episode in episodes],
         }
-        worlds = _worlds(episodes)
         if self.rules.factories:
-            inputs["environments"] = [world.environment for world in worlds]
+            inputs["environments"] = [world.environment for world in _worlds(episodes)]
         with self.timed("reward"):
-            final = side_by_side([w.final_reward(e.turns[-1].text) for w, e in zip(worlds, episodes, strict=False)])
             rows = ((e.prompt, e.completion, e.columns, e.origin, e.figures) for e in episodes)
+            final = side_by_side([e.world.final_reward(e.turns[-1].text) for e in episodes if e.world])
             totals, parts = self.reward(*zip(*rows, strict=True), **inputs)
-        earned = [_sum(x, *(turn.outcome.reward for turn in e.turns)) for x, e in zip(final, episodes, strict=False)]
+        if not self.rules.interactive:
+            return totals, parts
+        earned = [_sum(x, *(turn.outcome.reward for turn in e.turns)) for x, e in zip(final, episodes, strict=True)]
         if all(reward is None for reward in earned):
             return totals, parts
-        return list(map(_sum, totals, earned)), parts | {ENVIRONMENT + "_" * (ENVIRONMENT in parts): earned}
+        name = f"{ENVIRONMENT}_" if ENVIRONMENT in parts else ENVIRONMENT  # A reward may have that name already.
+        return list(map(_sum, totals, earned)), parts | {name: earned}
 
 
 def _worlds(episodes: list[Episode]) -> list[World]:

@@ -17,17 +17,19 @@ SAMPLER, LAG = "sampler_log_probs", "lag"  # in a rollout's `extras`
 
 
 @torch.no_grad()
-def rescored(rollout: Rollout, policy: Policy, divide: Divide, temperature: float, states: bool, lag: int) -> Rollout:
+def with_own_log_probs(
+    rollout: Rollout, policy: Policy, divide: Divide, temperature: float, states: bool, lag: int
+) -> Rollout:
     """The rollout with the policy's log-probs, and the sampler's kept apart. `states` keeps the hidden states."""
 
-    def score(rows: Rollout) -> dict[str, Tensor]:
+    def measure(rows: Rollout) -> dict[str, Tensor]:
         hidden = policy(rows)
-        found = {"old_log_probs": policy.score(rows, hidden, temperature).log_probs}
+        found = {"old_log_probs": policy.token_stats(rows, hidden, temperature).log_probs}
         return found | {"hidden": rows.spread(hidden)} if states else found
 
-    scores = in_pieces(rollout, divide, score)
+    own = in_pieces(rollout, divide, measure)
     extras = rollout.extras | {SAMPLER: rollout.old_log_probs, LAG: torch.full_like(rollout.rewards, lag)}
-    return replace(rollout, old_log_probs=scores["old_log_probs"], hidden=scores.get("hidden"), extras=extras)
+    return replace(rollout, old_log_probs=own["old_log_probs"], hidden=own.get("hidden"), extras=extras)
 
 
 def corrected(batch: OnlineBatch, cap: float) -> OnlineBatch:

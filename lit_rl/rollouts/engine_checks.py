@@ -48,7 +48,7 @@ def check_tokenizers(sampler: EngineSampler) -> None:
 
 @torch.no_grad()
 def check_log_probs(sampler: EngineSampler, policy: Policy) -> float:
-    """Score each server's samples with the policy. Returns the largest of their gaps, in nats per token."""
+    """Compare each server's log-probs with the policy's. Returns the largest of their gaps, in nats per token."""
     prompt = sampler.codec.tokenizer.encode(TEXT)[:TRIAL_TOKENS] or [0]
     ids, mask = padded([prompt] * TRIALS, "left")
     prompts = Rows(prompt_ids=ids, prompt_mask=mask).to(policy.device)
@@ -63,8 +63,8 @@ def check_log_probs(sampler: EngineSampler, policy: Policy) -> float:
             f"{server} returns log-probs above 0, which may be logits. {server.mends['log_probs']}",
         )
         hidden = policy(rows)
-        scores = (policy.score(rows, hidden, t).log_probs for t in (temperature, 1.0))
-        return [float((ours - rows.old_log_probs)[rows.mask].abs().mean()) for ours in scores]
+        own = (policy.token_stats(rows, hidden, t).log_probs for t in (temperature, 1.0))
+        return [float((ours - rows.old_log_probs)[rows.mask].abs().mean()) for ours in own]
 
     largest = 0.0
     for server in sampler.servers if math.isfinite(sampler.engine.tolerance) else ():

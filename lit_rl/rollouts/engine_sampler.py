@@ -151,7 +151,8 @@ class EngineSampler:
 
 def check_sampling(engine: Engine, sampling: Sampling, codec: Codec, argument: str) -> None:
     used = [name for name, off in OPTIONAL.items() if (getattr(sampling, name) or 0) != off]
-    used += ["stop_strings"] * bool(Stops(sampling, codec).strings)
+    if Stops(sampling, codec).strings:
+        used.append("stop_strings")
     lacking = ", ".join(name for name in used if name not in engine.features)
     require(not lacking, f"{engine} cannot sample with {lacking}. Take that out of `{argument}`, or remove `engine`.")
 

@@ -89,9 +89,11 @@ class Rules:
 
     def workers(self, episodes: int) -> list[Worker]:
         """One for each episode that needs one. They are all the same one if the last batch's calls were quick."""
+        if not self.interactive:
+            return []
         if self.pace.were_quick() and not self.tools:
             return [Worker(self.pace)] * episodes
-        return [Worker(self.pace) for _ in range(episodes * self.interactive)]
+        return [Worker(self.pace) for _ in range(episodes)]
 
     def most_actions(self, per_turn: int) -> int:
         """The most tokens that a model can choose in one episode."""
@@ -126,17 +128,17 @@ class World:
         self._worker = worker
 
     async def open(
-        self, prompt: Prompt, columns: dict[str, Any], seed: int, in_turn: asyncio.Lock
+        self, prompt: Prompt, columns: dict[str, Any], seed: int, one_at_a_time: asyncio.Lock
     ) -> str | list[Message] | None:
         """Make and reset the environment, and return what it adds to the prompt.
 
         Many environments seed Python's global generator in `reset` and then draw from it. So plain constructors
-        and resets hold the lock `in_turn`, which lets them run one at a time and in the order of the rows.
+        and resets hold the lock `one_at_a_time`, which lets them run one at a time and in the order of the rows.
         """
         if not self.rules.factories:
             return None
         factory = self._factory(columns)
-        async with in_turn:
+        async with one_at_a_time:
             with self._blamed("while it was made"):
                 self.environment = await self._worker.call(factory)
             self._take_stock()

@@ -12,7 +12,7 @@ BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in
 
 @dataclass
 class Turn:
-    """One reply of the model, and what followed it.
+    """One turn of the model, and what followed it.
 
     Args:
         text: The reply, without whatever stopped it.

@@ -51,9 +51,9 @@ def with_kl(
     def compare(rows: Rollout) -> dict[str, Tensor]:
         ref_hidden = (reference_states or reference)(rows)
         if estimator == "exact":
-            kl = policy.score(rows, states_of(policy, rows), temperature, (reference.head, ref_hidden)).kl
+            kl = policy.token_stats(rows, states_of(policy, rows), temperature, (reference.head, ref_hidden)).kl
             return {"kl": kl, "ref_hidden": rows.spread(ref_hidden)} if keep else {"kl": kl}
-        ref_log_probs = reference.score(rows, ref_hidden, temperature).log_probs
+        ref_log_probs = reference.token_stats(rows, ref_hidden, temperature).log_probs
         return {"kl": sampled_kl(rows.old_log_probs, ref_log_probs, estimator), "ref_log_probs": ref_log_probs}
 
     compared: dict[str, Any] = in_pieces(rollout, divide, compare)

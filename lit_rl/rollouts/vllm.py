@@ -83,7 +83,7 @@ class VLLM(Engine):
             self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}})
             if not self._ask("/reset_prefix_cache?reset_running_requests=true", {})["success"]:
                 raise RuntimeError("it could not clear its prefix cache.")
-            # Last, so that a server which has this label has all that it stands for.
+            # Last, so that a server which has this version's name has all that it stands for.
             self._ask("/update_weight_version", {"new_version": weights.version})
 
     def _load_adapter(self, weights: Weights) -> None:

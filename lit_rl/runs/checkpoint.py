@@ -1,10 +1,10 @@
 """What lit_rl adds to a Lightning checkpoint, and what it leaves out."""
 
-import inspect
 import os
 import pickle
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +16,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
 from lit_rl.errors import UsageError, require
+from lit_rl.misnamed import arguments_of
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.load import blank_model, load_tokenizer
 from lit_rl.models.tying import untie_if_apart
@@ -79,12 +80,16 @@ def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
     prefixes = (PREFIX, f"{module.network_argument}.") if entry["source"] else (PREFIX,)
     missing = [k for k in live if k not in saved and (k in trained or not k.startswith(prefixes))]
     misfits = missing + [k for k, value in saved.items() if k not in live or live[k].shape != value.shape]
-    require(
-        not misfits,
-        f"This checkpoint, of {entry['class']}, does not fit this {type(module).__name__}: they differ in "
-        f"{', '.join(misfits[:3])}. Use the class, `lora` and `freeze_encoder` that it was trained with, or "
-        "export it and give the export as the model.",
-    )
+    if misfits:
+        problem = f"This checkpoint, of {entry['class']}, does not fit this {type(module).__name__}: they differ in "
+        problem += ", ".join(misfits[:3])
+        require(
+            not module.strict_loading,
+            f"{problem}. Use the class, `lora` and `freeze_encoder` that it was trained with, or export it and give "
+            "the export as the model.",
+        )
+        warnings.warn(f"{problem}. In all, {len(misfits)} tensors were not loaded.", stacklevel=1)
+        saved = {key: value for key, value in saved.items() if key not in misfits}
     # A quantised layer lists its scales in its state, but does not take them back.
     parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
     checkpoint["state_dict"] = {
@@ -155,12 +160,11 @@ def accepted_arguments(cls: type, manifest: dict[str, Any]) -> dict[str, Any]:
     """The stored arguments for `cls`, which is the class that was saved or one of its bases."""
     if manifest["class"].rpartition(".")[2] == cls.__name__:
         return dict(manifest["arguments"])
-    inits = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-    names = {name for init in inits for name in inspect.signature(init).parameters}
+    names = arguments_of(cls)
     return {name: value for name, value in manifest["settings"].items() if name in names}
 
 
-def rebuild(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> Any:
+def rebuild(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], strict: bool = True) -> Any:
     """A module of class `cls` with the checkpoint's weights."""
     entry = checkpoint[KEY]
     # A file must not be able to give itself permission to run code.
@@ -176,6 +180,7 @@ def rebuild(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> 
     if "tokenizer_files" in entry:
         arguments["tokenizer"] = unpack(entry["tokenizer_files"], lambda f: load_tokenizer(f, None, trusted))
     module = cls(**arguments | overrides)
+    module.strict_loading = module.strict_loading and strict
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(checkpoint["state_dict"])
     return module

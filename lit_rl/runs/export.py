@@ -20,7 +20,8 @@ from lit_rl.errors import require
 from lit_rl.models.adapters import BASE_FOLDER, CHANGES_BASE, initialisation, is_adapted
 from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
 from lit_rl.models.precision import kept_in_fp32
-from lit_rl.runs.manifest import MANIFEST_FILE, describe
+from lit_rl.runs.folder import writing
+from lit_rl.runs.manifest import MANIFEST_FILE, describe, read_manifest
 from lit_rl.runs.reference import export_reference
 
 HEADS_FILE = "heads.safetensors"
@@ -44,9 +45,8 @@ def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | tor
     """Write the export beside its destination first, so that a failure leaves an earlier one whole."""
     folder = Path(folder).expanduser().resolve()
     require(not folder.is_file(), f"{folder} is a file. Export to a folder.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
     network = module.network
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as temporary:
+    with writing(folder), tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as temporary:
         staging = Path(temporary)
         adapter = is_adapted(network.model) and not merge
         tokens = token_config(network.core)
@@ -75,8 +75,8 @@ def _move_into(staging: Path, folder: Path) -> None:
     """Replace the files of an earlier export, and no others."""
     folder.mkdir(exist_ok=True)
     earlier = set()
-    if (folder / MANIFEST_FILE).exists():
-        earlier = {MANIFEST_FILE, *json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))["files"]}
+    if manifest := read_manifest(str(folder)):
+        earlier = {MANIFEST_FILE, *manifest["files"]}
     ours = {*os.listdir(staging), "config.json", "adapter_config.json"}
     clashes = sorted(set(os.listdir(folder)) & ours - earlier)
     require(not clashes, f"{folder} already holds {', '.join(clashes[:3])}. Export to a new folder.")

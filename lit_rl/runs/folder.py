@@ -25,9 +25,12 @@ def writing(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
-    except OSError as error:
+    except Exception as error:
+        # safetensors and tokenizers are written in Rust, and report the system's errors as text in their own types.
+        if not isinstance(error, OSError) and "(os error " not in str(error):
+            raise
         raise UsageError(
-            f"Could not write {path}: {error.strerror or error}. What was saved earlier is whole. "
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. What was saved earlier is whole. "
             "Free some space, or choose a folder that you can write to."
         ) from error
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lit_rl.errors import require
+from lit_rl.internals import use_data_parallelism_alone
 from lit_rl.runs.checkpoint import reloadable_keys
 from lit_rl.runs.shards import Shards, whole
 
@@ -27,7 +28,7 @@ class FSDP2Strategy(ModelParallelStrategy):
     load_model_state_dict = Strategy.load_model_state_dict
 
     def setup_environment(self) -> None:
-        self._data_parallel_size, self._tensor_parallel_size = self.num_nodes * self.num_processes, 1
+        use_data_parallelism_alone(self)
         super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:

@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from lit_rl import __version__
 from lit_rl.errors import require
-from lit_rl.models.load import resolve_name
+from lit_rl.models.load import reading, resolve_name
 from lit_rl.runs.reference import describe_reference, has_other_reference
 
 FORMAT_VERSION = 1
@@ -89,4 +89,7 @@ def read_manifest(name: str) -> dict[str, Any] | None:
         file = cached_file(name, MANIFEST_FILE)
     except OSError:
         return None
-    return check_format(json.loads(Path(file).read_text(encoding="utf-8")), name) if file else None
+    if not file:
+        return None
+    with reading(file):
+        return check_format(json.loads(Path(file).read_text(encoding="utf-8")), name)

@@ -89,7 +89,11 @@ def _read(folder: Path, name: str) -> Run:
         f"{folder} is not a run folder: it has no {METRICS}. In Python, add the MetricsLogger callback.",
     )
     config = yaml.safe_load((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else {}
-    return Run(name, folder, read_metrics(folder / METRICS), _flat(config))
+    metrics, settings = read_metrics(folder / METRICS), _flat(config)
+    rates = [row["train/lr"] for row in metrics if "train/lr" in row]
+    if rates and settings.get("model.lr") is None:  # The config leaves it to the default, which a schedule peaks at.
+        settings["model.lr"] = float(f"{max(rates):.6g}")
+    return Run(name, folder, metrics, settings)
 
 
 def _flat(value: Any, path: str = "") -> dict[str, Any]:

@@ -39,7 +39,7 @@ def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops)
     hidden = policy(rows)
     return Completions(
         **vars(replace(rows, group_size=count)),
-        old_log_probs=policy.score(rows, hidden).log_probs,
+        old_log_probs=policy.token_stats(rows, hidden).log_probs,
         finished=torch.tensor([finished for _, finished in beams], device=policy.device),
         hidden=rows.spread(hidden),
     )
@@ -56,11 +56,11 @@ def _search(
     def lengths(ids: Tensor) -> Tensor:
         return ids.new_full((len(ids),), ids.shape[1] - start)
 
-    def restrict(ids: Tensor, scores: Tensor) -> Tensor:
+    def restrict(ids: Tensor, logits: Tensor) -> Tensor:
         if ids.shape[1] - start < sampling.min_new_tokens:
-            scores = scores.index_fill(1, ids.new_tensor(stops.ids), -torch.inf)
+            logits = logits.index_fill(1, ids.new_tensor(stops.ids), -torch.inf)
         size = sampling.no_repeat_ngram_size
-        return forbid_repeats(scores, ids[:, start:], lengths(ids), size) if size else scores
+        return forbid_repeats(logits, ids[:, start:], lengths(ids), size) if size else logits
 
     def stopped(ids: Tensor, *_: object, **__: object) -> Tensor:
         found = torch.isin(ids[:, -1], ids.new_tensor(stops.ids))

@@ -54,33 +54,33 @@ def _last(ids: Tensor, lengths: Tensor, count: int, start: int = 0) -> Tensor:
     return torch.where(places >= start, ids.gather(1, places.clamp(min=0)), -1)
 
 
-def forbid_repeats(scores: Tensor, ids: Tensor, lengths: Tensor, size: int) -> Tensor:
+def forbid_repeats(logits: Tensor, ids: Tensor, lengths: Tensor, size: int) -> Tensor:
     """Rule out each token that would complete an n-gram already in the first `lengths` `[n]` of `ids` `[n, t]`."""
     if ids.shape[1] < size:
-        return scores
+        return logits
     grams = ids.unfold(1, size, 1)
     within = torch.arange(size, ids.shape[1] + 1, device=ids.device) <= lengths[:, None]
     repeats = within & (grams[..., :-1] == _last(ids, lengths, size - 1)[:, None]).all(2)
-    return scores.scatter_add(1, grams[..., -1], torch.where(repeats, -torch.inf, 0.0))
+    return logits.scatter_add(1, grams[..., -1], torch.where(repeats, -torch.inf, 0.0))
 
 
-def draw(scores: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
+def draw(logits: Tensor, sampling: Sampling, uniform: Tensor) -> Tensor:
     """One token per row of tempered log-probs `[n, V]`, decided by one uniform number `[n]`.
 
     Inverting the cumulative sum is many times faster than `torch.multinomial`, and lets every sequence
     bring its own random numbers.
     """
     if sampling.temperature == 0:
-        return scores.argmax(1)
+        return logits.argmax(1)
     candidates = None
     if sampling.top_k or sampling.top_p < 1:
-        scores, candidates = scores.topk(min(sampling.top_k or scores.shape[1], scores.shape[1]))
-    probs, allowed = scores.softmax(1), None
+        logits, candidates = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+    probs, allowed = logits.softmax(1), None
     if sampling.top_p < 1:
         allowed = probs.cumsum(1) - probs < sampling.top_p
         probs = probs * allowed
     if sampling.exploration:
-        allowed = scores.isfinite() if allowed is None else allowed & scores.isfinite()
+        allowed = logits.isfinite() if allowed is None else allowed & logits.isfinite()
         even = allowed / allowed.sum(1, keepdim=True)
         probs = torch.lerp(probs / probs.sum(1, keepdim=True), even, sampling.exploration)
     cumulative = probs.cumsum_(1)

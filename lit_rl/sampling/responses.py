@@ -10,7 +10,7 @@ from lit_rl.sampling.constraints import Stops, draw, forbid_repeats, token_limit
 from lit_rl.sampling.settings import Sampling
 from lit_rl.types import Completions, Rows
 
-# (logits [n, V], hidden [n, d], previous token [n]) -> the scores to sample from, before temperature.
+# (logits [n, V], hidden [n, d], previous token [n]) -> the logits to sample from, before temperature.
 Guide = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -49,13 +49,13 @@ class Responses:
         live = ~finished & (lengths < limits)
 
         tempered = (logits if temperature == 1 else logits / temperature).log_softmax(1)
-        scores = tempered if self.guide is None else self.guide(logits, hidden, self.previous[rows]) / temperature
+        allowed = tempered if self.guide is None else self.guide(logits, hidden, self.previous[rows]) / temperature
         if sampling.min_new_tokens:
-            early = torch.where(lengths < sampling.min_new_tokens, -torch.inf, 0.0).to(scores.dtype)
-            scores = scores.index_add(1, self.stop_ids, early[:, None].expand(-1, len(self.stop_ids)))
+            early = torch.where(lengths < sampling.min_new_tokens, -torch.inf, 0.0).to(allowed.dtype)
+            allowed = allowed.index_add(1, self.stop_ids, early[:, None].expand(-1, len(self.stop_ids)))
         if sampling.no_repeat_ngram_size:
-            scores = forbid_repeats(scores, self.ids[rows], lengths, sampling.no_repeat_ngram_size)
-        tokens = draw(scores, sampling, self.noise[rows, lengths])
+            allowed = forbid_repeats(allowed, self.ids[rows], lengths, sampling.no_repeat_ngram_size)
+        tokens = draw(allowed, sampling, self.noise[rows, lengths])
 
         self.previous[rows], self.ids[rows, lengths] = tokens, tokens * live
         self.log_probs[rows, lengths] = torch.where(live, tempered.gather(1, tokens[:, None])[:, 0], 0)

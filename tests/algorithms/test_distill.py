@@ -65,7 +65,7 @@ def test_the_expected_gradient_matches_enumeration(later_kl, rewarded):
                 **{name: getattr(prompts, name) for name in ("prompt_ids", "prompt_mask", "group_size")},
                 completion_ids=ids, mask=mask, old_log_probs=torch.zeros(ids.shape), finished=mask[:, 0],
             )  # fmt: skip
-            rows.old_log_probs = self.policy.score(rows, self.policy(rows), 0.7).log_probs
+            rows.old_log_probs = self.policy.token_stats(rows, self.policy(rows), 0.7).log_probs
             return rows
 
         def loss(self, batch):

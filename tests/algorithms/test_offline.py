@@ -94,6 +94,31 @@ def test_ilql_chooses_the_rewarded_second_reply(family):
     assert loaded.generate(prompts, guidance=0).count("b") < 110
 
 
+def test_ilql_steers_by_the_values_that_a_small_graph_has():
+    """From a, a walk goes to b or c, and then to d or e. Only b, d is good, and the data has each walk once.
+
+    Standardised, the good walk scores √3 and the others -1/√3. The score lands on the stop token, so at b the two
+    moves are worth 0.9 · 4/√3 = 2.078 apart. V(b) lies the share τ = 0.7 of the way up that gap, and V(c) at its
+    bottom, so at a the moves are worth 0.9 · 0.7 · 2.078 = 1.309 apart. Guidance β multiplies the odds by exp(β · gap).
+    """
+    rows = [{"prompt": "a", "completion": walk, "reward": walk == "bd"} for walk in ("bd", "be", "cd", "ce")]
+    settings = {"gamma": 0.9, "cql_weight": 0, "target_interval": 1, "target_rate": 0.5, "q_head": "mlp"}
+    module = tiny.module("ILQL", lr=5e-3, scheduler="linear", sampling=Sampling(2, top_k=2), **settings)
+    tiny.fit(module, rows, steps=200)
+
+    def log_odds(prompt, first, second, guidance):
+        ids, tokens = torch.tensor([module.tokenizer.encode(prompt)]), module.tokenizer.encode(first + second)
+        hidden = module.policy.model.transformer(ids)[0][:, -1]
+        steered = module.guide(guidance)(module.policy.model.lm_head(hidden), hidden, ids[:, -1])[0]
+        return (steered[tokens[0]] - steered[tokens[1]]).item()
+
+    found = [log_odds("a", "b", "c", 1), log_odds("ab", "d", "e", 1), log_odds("ac", "d", "e", 1)]
+    assert found == pytest.approx([1.309, 2.078, 0], abs=0.05)
+    assert log_odds("a", "b", "c", 3) == pytest.approx(3 * 1.309, abs=0.15)
+    # The chance of b is then 0.787, and that of d after it 0.889.
+    assert module.generate(["a"] * 640, guidance=1).count("bd") / 640 == pytest.approx(0.787 * 0.889, abs=0.06)
+
+
 def test_ilql_sweeps_its_strengths_within_the_logit_mask():
     data = RandomWalksDataModule(3, walks=50)
     module = lit_rl.ILQL(walk_policy(1, 16), tokenizer=walk_tokenizer(), eval_guidance=[0, 1.5], sampling=Sampling(9))

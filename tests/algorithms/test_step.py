@@ -7,9 +7,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
 
 from lit_rl import SFT, UsageError
-from lit_rl.algorithms.batching import by_length
+from lit_rl.algorithms.batching import by_length, micro_batches
 from lit_rl.datamodules import TextDataModule
-from lit_rl.types import Sequences, Share, padded
+from lit_rl.types import Sequences, UpdatePart, padded
 from tests import tiny
 
 
@@ -36,7 +36,7 @@ def sequences(lengths):
 
 
 def test_a_mean_is_not_a_mean_of_means():
-    shares = [Share(rows=sequences([n]), total_tokens=10, total_sequences=2) for n in (1, 9)]
+    shares = [UpdatePart(rows=sequences([n]), total_tokens=10, total_sequences=2) for n in (1, 9)]
     assert float(
         shares[0].token_mean(torch.full((1, 1), 4.0)) + shares[1].token_mean(torch.ones(1, 9))
     ) == pytest.approx(1.3)
@@ -48,6 +48,12 @@ def test_rows_are_divided_only_where_padding_costs_more_than_a_pass():
         [10, 9],
     ]
     assert len(by_length(sequences([9, 40, 10, 39]))) == 1
+
+
+def test_packed_rows_on_a_cpu_go_in_passes_of_bounded_size_unless_a_limit_is_given():
+    rows = sequences([300, 301, 302, 303])
+    for size, tokens, expected in ((None, None, [2, 2]), (4, None, [4]), (None, 2000, [4])):
+        assert list(map(len, micro_batches(rows, size, tokens, whole_groups=False, packed=True))) == expected
 
 
 def test_clipping_applies_to_the_whole_update():

@@ -1,4 +1,6 @@
+import csv
 import json
+import os
 import re
 import subprocess
 import sys
@@ -49,6 +51,17 @@ def test_help_and_recipes_answer_without_pytorch():
     code = "import sys; from lit_rl.cli import main; main(['-h']); main(['recipes']); print('torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "predict" in output and "quickstart" in output and output.endswith("False\n")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("args", [["recipes"], ["recipes", "quickstart"]])
+def test_a_reader_that_has_left_ends_the_command_quietly(args, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    options = {"stdout": writer, "stderr": subprocess.PIPE, "env": os.environ | {"PYTHONUNBUFFERED": unbuffered}}
+    done = subprocess.run([sys.executable, "-m", "lit_rl", *args], **options)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")
 
 
 def test_a_run_from_start_to_export(cli, online):
@@ -116,6 +129,51 @@ def test_predict(cli, online):
     cli("predict", "--ckpt_path=run/export", "--prompts", "so", "--candidates=2", *beams, "--output=beams.jsonl")
     first, second = (row["response"] for row in read_rows(Path("beams.jsonl")))
     assert second != first == lit_rl.load("run").generate(["so"], num_beams=3, no_repeat_ngram_size=2)[0]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.TSV", "\t")])
+def test_predict_writes_tables_in_which_text_stays_text(cli, online, name, delimiter):
+    notes = ["=1+1", "@SUM(A1)", " +x", "- item", "-1.5", "007", 'a,"b"\r\nc\td', "Zürich ☃"]
+    given = [{"prompt": "so", "=note": note, "number": -2, "nested": {"a": [None]}} for note in notes]
+    predict = "predict", *online, f"--input={rows.save('in.jsonl', given)}"
+    cli(*predict, "--output=out.jsonl")
+    cli(*predict, f"--output={name}")
+    with open(name, encoding="utf-8-sig", newline="") as file:
+        table = list(csv.DictReader(file, delimiter=delimiter))
+    assert [row["'=note"] for row in table] == [f"'{note}" for note in notes[:4]] + notes[4:]
+    assert (table[0]["number"], json.loads(table[0]["nested"])) == ("-2", {"a": [None]})
+    expected = [(row["response"], row["reward"]) for row in read_rows(Path("out.jsonl"))]
+    assert [(row["response"].removeprefix("'"), float(row["reward"])) for row in table] == expected
+    assert "End the name with .jsonl, .csv or .tsv" in cli(*predict, "--output=out.xlsx", fails=True)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_predict_makes_pairs_that_dpo_trains_on(cli, online, saved, chat):
+    Path("some.py").write_text("def of(prompts):\n    return [1, 3, None, 2, 5, 5, 5, 5]")
+    predict = "predict", *online, "--model.reward=some.of", f"--data.as_chat={chat}", "--prompts", "so", "a"
+    cli(*predict, "--candidates=4", "--output=all.jsonl")
+    assert "Wrote 1 rows" in cli(*predict, "--candidates=4", "--pairs", "--output=pairs.jsonl")
+    (pair,), (worst, best, *_) = read_rows(Path("pairs.jsonl")), read_rows(Path("all.jsonl"))
+    assert pair == {
+        "prompt": [{"role": "user", "content": "so"}] if chat else "so",
+        **{"chosen": best["response"], "rejected": worst["response"], "chosen_reward": 3, "rejected_reward": 1},
+    }
+    cli("fit", "--model=DPO", f"--model.policy={saved('gpt2')}", "--data.train=pairs.jsonl", "--trainer.max_steps=1")
+    assert read_metrics(Path("runs/dpo/metrics.csv"))[0]["train/grad_norm"] > 0
+    assert "--candidates of 2 or more" in cli(*predict, "--pairs", "--output=pairs.jsonl", fails=True)
+
+
+def test_the_report_shows_the_rate_that_a_default_came_to(cli, online):
+    cli("fit", *online, "--model.scheduler=linear")
+    cli("fit", *online, "--trainer.default_root_dir=other", "--model.lr=0.003")
+    cli("report", "run", "other")
+    assert re.search(r"model\.lr</td>\s*<td[^>]*>1e-05</td>\s*<td[^>]*>0\.003<", Path("run/report.html").read_text())
+
+
+def test_a_template_with_a_colon_stays_text(cli, online):
+    assert "q: the cat a:" in cli("preview", *online, "--data.prompt_template=q: {prompt} a:")
+    assert "q: the cat" in cli("preview", *online, "--data.prompt_template", "q: {prompt}")
+    assert "s:note: be kind" in cli("preview", *online, "--data.system_prompt=note: be kind")
 
 
 def test_predict_and_the_report_show_pass_at_k(cli, online):
@@ -206,6 +264,7 @@ def test_report_of_a_sweep_and_of_a_label_task(cli, tiny_hub):
         ("--trainer.accelerator=tpu", "accelerator"),
         ("--ckpt_path=nowhere", "does not exist"),
         ("--model.group_sise=4", "Did you mean --model.group_size?"),
+        ("--model.num_generations=4", "Did you mean --model.group_size?"),
         ("--model.scheduler=cosin", "Choose one of 'cosine', 'linear'"),
         ("--model.reward=mine.py:broken", "as module.name"),
         ("--model.reward=mien.broken", "as module.name"),

@@ -80,7 +80,7 @@ def test_a_resume_after_a_failure_neither_loses_nor_repeats_a_prompt():
     after = tiny.fit(tiny.module("GRPO", max_lag=2, **SMALL), steps=5, batch_size=3, ckpt_path=path)
     plain = tiny.fit(tiny.module("GRPO", **SMALL), steps=5, batch_size=3)
     assert prompts(before) + prompts(after) == prompts(plain) and after["lag"] == [0, 1, 2]
-    assert "lag" not in " ".join(plain.metrics[0]) and "rescore" not in " ".join(plain.metrics[0])
+    assert "lag" not in " ".join(plain.metrics[0]) and "log_probs" not in " ".join(plain.metrics[0])
     assert [sample["response"] for sample in before.samples[0]] == [sample["response"] for sample in plain.samples[0]]
 
 

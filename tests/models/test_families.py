@@ -13,7 +13,7 @@ CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 def test_sampler_and_gradient_pass_equal_transformers(family):
     module, plain = tiny.module("RLOO", family, group_size=2), tiny.model(family)
     rollout = module.train().rollout(tiny.PROMPTS)
-    scores = module.policy.score(rollout, module.policy(rollout), 0.7)
+    scores = module.policy.token_stats(rollout, module.policy(rollout), 0.7)
     expected = torch.cat([tiny.plain_log_probs(plain, *row, 0.7) for row in tiny.unpadded(rollout)])
     assert_close(rollout.old_log_probs[rollout.mask], expected, **CLOSE)
     assert_close(scores.log_probs[rollout.mask], expected, **CLOSE)

@@ -51,7 +51,7 @@ def test_tiles_equal_the_plain_formula(monkeypatch, opaque, name, foreseen, pass
         head = heads.OpaqueHead(lambda x: x @ weight.T + bias, [weight, bias], 37)
     heights = []
     reference = heads.OpaqueHead(lambda x: heights.append(len(x)) or x @ ref_weight.T, [], 37), ref_hidden
-    ours = heads.score_tokens(head, hidden, actions, 0.7, reference, entropy=True, loss=LOSSES.get(foreseen))
+    ours = heads.token_stats(head, hidden, actions, 0.7, reference, entropy=True, loss=LOSSES.get(foreseen))
 
     log_p, log_ref = (
         ((hidden @ weight.T + bias) / 0.7).log_softmax(1),
@@ -69,7 +69,7 @@ def test_under_autocast_the_weight_is_cast_once_a_pass(monkeypatch):
     hidden, weight = inputs = [torch.randn(*shape, requires_grad=True) for shape in ((11, 5), (37, 5))]
     actions = torch.randint(37, (11,))
     with Shapes() as shapes, torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        ours = heads.score_tokens(heads.LinearHead(weight), hidden, actions).log_probs
+        ours = heads.token_stats(heads.LinearHead(weight), hidden, actions).log_probs
     assert shapes.seen.count((37, 5)) == 1
     plain = (hidden @ weight.T).log_softmax(1)[range(11), actions].sum()
     assert_close(*(torch.autograd.grad(x, inputs) for x in (ours.sum(), plain)), atol=0.05, rtol=0.05)

@@ -48,7 +48,7 @@ def test_ragged_rows_with_gaps_equal_transformers(family, recompute, monkeypatch
     plain, rows, seen = tiny.model(family).to(tiny.DEVICE), ragged_rows(int(recompute)), []
     assert policy.shortcuts.packed_rows == (family != "bloom")
     policy.core.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0].numel()))
-    ours, theirs = policy.score(rows, policy(rows)).log_probs[rows.mask], one_by_one(plain, rows)
+    ours, theirs = policy.token_stats(rows, policy(rows)).log_probs[rows.mask], one_by_one(plain, rows)
     assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
     if family == "bloom":  # It pads, and still computes each prompt once.
         assert seen[0] == 4 * 19

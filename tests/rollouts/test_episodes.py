@@ -32,7 +32,10 @@ def test_what_is_trained_is_what_was_sampled(family, chat):
     expected = whole_log_probs(module.policy.model, rollout, 0.7)
     assert_close(rollout.old_log_probs[rollout.mask], expected, atol=1e-4, rtol=0)
     assert_close(
-        module.policy.score(rollout, module.policy(rollout), 0.7).log_probs[rollout.mask], expected, atol=1e-4, rtol=0
+        module.policy.token_stats(rollout, module.policy(rollout), 0.7).log_probs[rollout.mask],
+        expected,
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -126,7 +129,7 @@ def test_the_expected_gradient_of_a_two_turn_game_is_that_of_the_objective(cls):
                 prompt_ids=prompts.prompt_ids, prompt_mask=prompts.prompt_mask, completion_ids=ids, mask=mask,
                 old_log_probs=torch.zeros(ids.shape), finished=~mask[:, 0],
             )  # fmt: skip
-            return replace(rows, old_log_probs=self.policy.score(rows, self.policy(rows), 0.7).log_probs)
+            return replace(rows, old_log_probs=self.policy.token_stats(rows, self.policy(rows), 0.7).log_probs)
 
         def loss(self, batch):
             return super().loss(tiny.weighed_by_chance(batch, self.group_size))

@@ -62,7 +62,7 @@ def test_lora_stays_apart_from_narrow_weights_and_where_room_is_short(settings, 
     monkeypatch.setattr("lit_rl.models.prepared.ROOM", room)
     module = adapted(tiny.model("llama"), **settings)
     completions = sampled(module)
-    again = module.policy.score(completions, module.policy(completions)).log_probs
+    again = module.policy.token_stats(completions, module.policy(completions)).log_probs
     assert_close(completions.old_log_probs, again, rtol=0, atol=0.03 if settings else 1e-5)
 
 

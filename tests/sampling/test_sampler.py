@@ -38,7 +38,7 @@ def test_temperature_is_the_same_in_every_pass():
     module = constant([0.4, 0.3, 0.2, 0.1], temperature=0.5, max_new_tokens=50)
     rollout = module.rollout(["a"] * 10)
     first = rollout.completion_ids == 0
-    again = module.policy.score(rollout, module.policy(rollout), 0.5).log_probs
+    again = module.policy.token_stats(rollout, module.policy(rollout), 0.5).log_probs
     for log_probs in (rollout.old_log_probs, again):
         assert (log_probs[first] + 0.629).abs().max() < 1e-3
     assert float(first.float().mean()) == pytest.approx(math.exp(-0.629), abs=0.04)
