@@ -19,6 +19,10 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - Guides:
+      - guides/reasoning.md
+      - guides/agents.md
+      - guides/scaling.md
   - Algorithms:
       - algorithms/online.md
       - algorithms/ppo.md
