@@ -162,6 +162,11 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     def loss_by_token(self) -> bool:
         return type(self).loss is OnlineAlgorithm.loss
 
+    @property
+    def rollout_reads_states(self) -> bool:
+        """A subclass's `rollout` may want the sampler's hidden states, as PPO's does for its values."""
+        return type(self).rollout is not OnlineAlgorithm.rollout
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
@@ -222,10 +227,8 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         self._ledger.calls += 1  # A subclass that calls this again within a step gets new samples.
         seed = self.rollout_seed(self.global_step, self._ledger.calls)
         fits = self._states_fit(len(prompts) * self.group_size, self.sampling)
-        # Exact KL reads the hidden states, and so may a subclass's `rollout`, as PPO's does for its values.
-        is_overridden = type(self).rollout is not OnlineAlgorithm.rollout
         has_exact_kl = self.needs_reference and self.kl_estimator == "exact"
-        states = fits and (has_exact_kl or is_overridden)
+        states = fits and (has_exact_kl or self.rollout_reads_states)
         if self.supply:
             rollout = self.supply.collect(prompts, seed, states=states)
         else:

@@ -1,6 +1,14 @@
 """Advantages, losses and KL as pure functions of tensors. Shapes follow `lit_rl.types`."""
 
-from lit_rl.objectives.advantages import at_next_action, centre, gae, group_advantages, leave_one_out, whiten
+from lit_rl.objectives.advantages import (
+    at_next_action,
+    centre,
+    gae,
+    group_advantages,
+    leave_one_out,
+    prefix_advantages,
+    whiten,
+)
 from lit_rl.objectives.ilql import expectile_loss, td_targets
 from lit_rl.objectives.kl import adapt_kl_coef, later_kl, sampled_kl
 from lit_rl.objectives.policy import clipped_policy_loss, clipped_value_loss, is_clipped, sequence_ratio
@@ -21,6 +29,7 @@ __all__ = [
     "kto_loss",
     "later_kl",
     "leave_one_out",
+    "prefix_advantages",
     "sampled_kl",
     "sequence_ratio",
     "td_targets",

@@ -41,6 +41,33 @@ def leave_one_out(rewards: Tensor, scored: Tensor, group_size: int) -> Tensor:
     return (centre(rewards.view(-1, group_size), scored) * count / (count - 1).clamp(min=1)).flatten()
 
 
+def prefix_advantages(
+    rewards: Tensor, prefix_scores: Tensor, mask: Tensor, group_size: int, stride: int, decay: float
+) -> Tensor:
+    """Credit for each piece of `stride` tokens, from the scores of the response so far. `[N]`, `[N, T]` → `[N, T]`.
+
+    With S_c the score after piece c, that piece's return is G_c = (1 − decay) S_c + decay G_{c+1}. At a response's last
+    piece it is the reward. The first piece's baseline is the mean G_0 of the rest of its group. A later piece's is what
+    a straight line through the batch predicts from S_{c−1}, which was known before the piece was written.
+
+    `prefix_scores` holds S_c on the piece's last token, or NaN where there is none.
+    """
+    pieces = mask[:, ::stride]
+    scores = F.pad(prefix_scores, (0, stride), value=torch.nan)[:, stride - 1 :: stride][:, : pieces.shape[1]]
+    later, returns = rewards, []
+    for score in scores.T.flip(0):
+        later = torch.where(score.isnan(), later, score.lerp(later, decay))
+        returns.append(later)
+    first, rest = torch.stack(returns[::-1], 1).tensor_split([1], 1)
+    advantages = leave_one_out(first[:, 0], pieces[:, 0], group_size)[:, None]
+    if rest.numel():
+        before, counted = scores[:, :-1].flatten(), pieces[:, 1:].flatten()
+        x, y = centre(before, counted & ~before.isnan()), centre(rest.flatten(), counted)
+        slope = (x * y).sum() / (x * x).sum().clamp(min=1e-12)
+        advantages = torch.cat([advantages, (y - slope * x).view_as(rest)], 1)
+    return advantages.repeat_interleave(stride, 1)[:, : mask.shape[1]] * mask
+
+
 def _actions_first(mask: Tensor) -> Tensor:
     """`[N, T]`: the order of positions that closes the gaps between a row's actions."""
     return (~mask).argsort(dim=1, stable=True)

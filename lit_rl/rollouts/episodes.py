@@ -60,8 +60,7 @@ class Episode:
     @property
     def continues_text(self) -> bool:
         """Whether the next reply goes on from text that is already there, rather than opening a message."""
-        last: Any = self.prompt[-1:]
-        return not self.is_chat or (not self.turns and last[0]["role"] == "assistant")
+        return not self.is_chat if self.turns else continues_text(self.prompt)
 
     @property
     def room(self) -> int:
@@ -109,6 +108,11 @@ class Episode:
             sample["tool_calls"] = sum(turn.tool_calls for turn in self.turns)
             sample["tool_errors"] = sum(turn.outcome.tool_errors for turn in self.turns)
         return sample
+
+
+def continues_text(prompt: Any) -> bool:
+    """Whether the first reply to this prompt goes on from its text, rather than opening a message."""
+    return isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
 
 
 def identity(origin: str, columns: dict[str, Any]) -> Sample:

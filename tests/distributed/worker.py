@@ -27,7 +27,7 @@ RAGGED = {"sampling": Sampling(8, temperature=0.7, stop=list(range(4, 14)))}
 CASES = {
     "PPO": ("PPO", "gpt2", RAGGED | {"kl_target": 0.1, "kl_horizon": 8, "update_epochs": 2, "updates_per_epoch": 2}),
     "GRPO": ("GRPO", "llama", RAGGED | {"group_size": 3, "micro_batch_size": 2, "lora": {"r": 2}}),
-    "RLOO": ("RLOO", "bart", RAGGED | {"group_size": 2}),
+    "RLOO": ("RLOO", "bart", RAGGED | {"group_size": 2, "prefix_stride": 2}),
     "REINFORCE": ("REINFORCE", "t5", RAGGED | {"baseline": "running", "activation_checkpointing": True}),
     "agent": ("PPO", "llama", EPISODES | {"update_epochs": 1, "group_size": 2, "micro_batch_size": 1}),
     "dynamic": ("GRPO", "gpt2", RAGGED | {"group_size": 2, "dynamic_sampling": 2, "reward": mostly_flat}),
