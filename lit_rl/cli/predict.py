@@ -34,6 +34,7 @@ class Predict(App):
             action="store_true",
             help="Write each prompt's best and worst candidate as `chosen` and `rejected`, for DPO or a reward model.",
         )
+        parser.add_argument("--margin", type=float, default=0.0, help="A pair's rewards must differ by more than this.")
         parser.add_argument(
             "--sampling",
             type=dict[str, Any],
@@ -45,6 +46,8 @@ class Predict(App):
         super().before_instantiate_classes()
         config = self.config
         require_at_least(1, candidates=config["candidates"])
+        require_at_least(0, margin=config["margin"])
+        require(config["pairs"] or not config["margin"], "--margin is a setting of --pairs. Add that, or remove it.")
         require(not (config["prompts"] and config["input"]), "Give --prompts or --input, but not both.")
         require(
             not config["pairs"] or (config["candidates"] > 1 and config["output"] and not config["best"]),
@@ -76,7 +79,7 @@ class Predict(App):
         if config["best"]:
             groups = [[max(group, key=lambda s: (s.get("reward") is not None, s.get("reward")))] for group in groups]
         if config["output"]:
-            rows = list(_pairs(groups) if config["pairs"] else self._output_rows(groups))
+            rows = list(_pairs(groups, config["margin"]) if config["pairs"] else self._output_rows(groups))
             write_output(Path(config["output"]).expanduser(), rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
         if len(passes) > 1:
@@ -120,11 +123,11 @@ class Predict(App):
                 yield result
 
 
-def _pairs(groups: list[list[Sample]]) -> Iterator[dict[str, Any]]:
-    """A prompt whose candidates all have the same reward gives no pair."""
+def _pairs(groups: list[list[Sample]], margin: float) -> Iterator[dict[str, Any]]:
+    """A prompt whose candidates all have nearly the same reward gives no pair."""
     for group in groups:
         ranked = sorted((sample for sample in group if sample["reward"] is not None), key=lambda s: s["reward"])
-        if ranked and ranked[0]["reward"] < ranked[-1]["reward"]:
+        if ranked and ranked[-1]["reward"] - ranked[0]["reward"] > margin:
             worst, best = ranked[0], ranked[-1]
             pair = {"prompt": best["prompt"], "chosen": best["response"], "rejected": worst["response"]}
             framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}

@@ -160,6 +160,7 @@ def test_predict_makes_pairs_that_dpo_trains_on(cli, online, saved, chat):
     }
     cli("fit", "--model=DPO", f"--model.policy={saved('gpt2')}", "--data.train=pairs.jsonl", "--trainer.max_steps=1")
     assert read_metrics(Path("runs/dpo/metrics.csv"))[0]["train/grad_norm"] > 0
+    assert "Wrote 0 rows" in cli(*predict, "--candidates=4", "--pairs", "--margin=2", "--output=none.jsonl")
     assert "--candidates of 2 or more" in cli(*predict, "--pairs", "--output=pairs.jsonl", fails=True)
 
 
