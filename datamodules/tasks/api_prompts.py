@@ -1,5 +1,4 @@
 import json
-import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -11,9 +10,6 @@ from lit_rl.types import Example
 
 LABELS = ("Answerable", "Partially answerable", "Unanswerable")
 TEMPLATE = "Do the APIs answer the query? Reply {options}.\nQuery: {query}\nAPIs:\n{apis}\nAnswer:"
-STEM = 5  # Words match if they begin with the same five letters.
-# Words that say nothing of what an API is for.
-FILLERS = {"and", "are", "based", "can", "find", "for", "from", "get", "given", "its", "that", "the", "this", "with"}
 
 
 class APIPromptsDataModule(TextDataModule):
@@ -25,8 +21,7 @@ class APIPromptsDataModule(TextDataModule):
         train: A file, a hub name, a `datasets.Dataset` or a list.
         validation: One source replaces the held-out rows. A dict of named sources is evaluated beside them.
         target: "raw" is the label in square brackets, then the stop token. "single_token" is A, P or U.
-        template: The prompt, with the fields `{query}`, `{apis}` and `{options}`. `{matched_apis}` is the same list,
-            in which each API is followed by the words that it shares with the query.
+        template: The prompt, with the fields `{query}`, `{apis}` and `{options}`.
         validation_fraction: The share of `train` to hold out. Rows with the same query stay together.
         max_length: The most tokens in a row.
         truncation_side: Where to cut an overlong row, instead of dropping it.
@@ -49,7 +44,7 @@ class APIPromptsDataModule(TextDataModule):
         **kwargs: Any,
     ) -> None:
         require_choice("target", target, ("raw", "single_token"))
-        check_template("template", template, ("query", "apis", "matched_apis", "options"))
+        check_template("template", template, ("query", "apis", "options"))
         kwargs |= {"validation_fraction": validation_fraction, "max_length": max_length}
         super().__init__(train, validation, truncation_side=truncation_side, **kwargs)
         self.template, self.appends_stop = template, target == "raw"
@@ -58,8 +53,7 @@ class APIPromptsDataModule(TextDataModule):
 
     def example(self, row: Any) -> Example:
         query, given = text(row["query"], "query"), row.get("pseudo_label")
-        apis = _listed(row["apis"])
-        prompt = self.template.format(query=query, apis=apis, matched_apis=_matched(apis, query), options=self.options)
+        prompt = self.template.format(query=query, apis=_listed(row["apis"]), options=self.options)
         if self.view is None:
             return Example([prompt], columns=dict(row))
         label = {name.lower(): name for name in LABELS}.get(str(given).strip().lower(), "")
@@ -69,22 +63,6 @@ class APIPromptsDataModule(TextDataModule):
 
     def split_key(self, example: Example) -> str:
         return example.columns["query"]
-
-
-def _matched(apis: str, query: str) -> str:
-    """With few queries to learn from, a model memorises which APIs go with each, unless it is shown the matches."""
-    asked = _words(query)
-
-    def shared(line: str) -> str:
-        return " ".join(asked[stem] for stem in _words(line) if stem in asked) or "nothing"
-
-    return "\n".join(f"{line} [shares {shared(line)}]" for line in apis.splitlines() if line.strip())
-
-
-def _words(text: str) -> dict[str, str]:
-    """Each stem, and a word that has it. Names such as get_stockPrice are divided into words."""
-    words = re.findall(r"[^\W\d_]{3,}", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    return {word.removesuffix("s")[:STEM]: word for word in words if word not in FILLERS}
 
 
 def _listed(apis: Any) -> str:

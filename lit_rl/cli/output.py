@@ -34,7 +34,7 @@ def write_output(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def _table(rows: list[dict[str, Any]], delimiter: str) -> bytes:
     text, names = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(text, delimiter=delimiter).writerows([_cell(value) for value in line] for line in lines)
     return text.getvalue().encode("utf-8-sig", "backslashreplace")  # Excel needs the byte-order mark.
 

@@ -11,7 +11,6 @@ data:
   class_path: APIPromptsDataModule
   init_args:
     target: single_token
-    template: "Do the APIs answer the query? Reply {options}.\nQuery: {query}\nAPIs:\n{matched_apis}\nAnswer:"
     batch_size: 8
 trainer:
   default_root_dir: runs/api_qlora

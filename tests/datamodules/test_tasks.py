@@ -127,10 +127,3 @@ def test_a_liked_reply_is_paired_with_the_nearest_in_length_to_the_same_tweet():
     table = [{"main_tweet": t, "reply": r, "reply_likes": n} for t, own in likes.items() for r, n in own.items()]
     _, split = tiny.prepared(TweetsDataModule(table, table, threshold=1, pairs=True), "RewardModel", "bert")
     assert [record["replies"] for record in split.records] == [["so true", "not so"], ["oh yes", "not so"]]
-
-
-def test_each_api_is_shown_with_the_words_that_it_shares_with_the_query():
-    apis = ["getStockPrice(day): Finds the price of a share.", "weather(city): Get the forecast."]
-    row = {"query": "Get the prices of two stocks.", "apis": apis, "pseudo_label": "Answerable"}
-    prompt = APIPromptsDataModule(template="{query}|{matched_apis}").example(row).prompt
-    assert prompt == f"{row['query']}|{apis[0]} [shares stocks prices]\n{apis[1]} [shares nothing]"
