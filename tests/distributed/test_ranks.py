@@ -22,9 +22,9 @@ PARALLEL = ["ddp", "fsdp2"]
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for stage in ("start", "resume"):
-        command = ["-m", "tests.distributed.worker", stage]
-        launching.run([command], folder)
-        launching.run([command] * 2, folder, launching.ranks(2))
+        command, fresh = ["tests.distributed.worker", stage], stage == "resume"
+        launching.run([command], folder, fresh=fresh)
+        launching.run([command] * 2, folder, launching.ranks(2), fresh=fresh)
     return folder
 
 
