@@ -1,4 +1,4 @@
-"""The figures of a paraphrase run's first and last validation, beside those of a plain copy."""
+"""The figures of files that `lit-rl predict` wrote with the paraphrase model, beside those of a plain copy."""
 
 import argparse
 import re
@@ -7,6 +7,8 @@ from statistics import fmean
 
 from lit_rl import SFT, rewards
 from lit_rl.runs.folder import read_rows
+
+JUDGE = "cross-encoder/nli-deberta-v3-xsmall"  # Neither training nor the choice among candidates uses it.
 
 
 def treebank(text: str) -> str:
@@ -17,29 +19,26 @@ def treebank(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("validation", type=Path)
-    parser.add_argument("--run", type=Path, default=Path("runs/sst_paraphrase"))
-    options = parser.parse_args()
-    labels = {row["sentence"].strip(): row["label"] for row in read_rows(options.validation)}
-    steps: dict[int, list] = {}
-    for sample in read_rows(options.run / "samples.jsonl"):
-        if sample["split"] == "val":
-            steps.setdefault(sample["step"], []).append(sample)
-    inputs, language = [sample["prompt"] for sample in steps[0]], SFT("distilbert/distilgpt2")
+    parser.add_argument("files", nargs="+", type=Path, help="JSON Lines, for the same sentences")
+    language, entailment = SFT("distilbert/distilgpt2"), rewards.Entailment(JUDGE)
     judges = {
         "same label": rewards.LabelConsistency(column=None),
         "row's label": rewards.LabelConsistency(),
         "similarity": rewards.EmbeddingSimilarity(),
         "copies": rewards.CopyPenalty(),
+        "entailed both ways": lambda **given: [chance > 0.5 for chance in entailment(**given)],
     }
-    outputs = {f"step {step}": [sample["response"] for sample in steps[step]] for step in (0, max(steps))}
-    for name, texts in ({"copy": inputs} | outputs).items():
-        given = {"prompts": inputs, "completions": texts, "label": [labels[text] for text in inputs]}
+    outputs = {file.name: list(read_rows(file)) for file in parser.parse_args().files}
+    copies = [row | {"response": row["sentence"]} for row in next(iter(outputs.values()))]
+    for name, rows in ({"copy": copies} | outputs).items():
+        names = {"prompts": "sentence", "completions": "response", "label": "label"}
+        given = {ours: [row[theirs] for row in rows] for ours, theirs in names.items()}
         figures = {title: abs(fmean(judge(**given))) for title, judge in judges.items()}
-        texts = [treebank(text) for text in texts if text.strip()]
+        texts = [treebank(text) for text in given["completions"] if text.strip()]
         totals = language.log_probs([""] * len(texts), texts).tolist()
         figures["NLL"] = fmean(-x / len(language.tokenizer.encode(t)) for x, t in zip(totals, texts, strict=True))
-        print(f"{name}, {len(inputs)} sentences:", ", ".join(f"{key} {value:.3f}" for key, value in figures.items()))
+        shown = ", ".join(f"{title} {value:.3f}" for title, value in figures.items())
+        print(f"{name}, {len(rows)} sentences: {shown}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,105 @@
-"""Measures the quickstart's export with transformers alone, on openings that the recipe does not hold."""
+"""Measures tuned copies of distilgpt2 with transformers alone, on openings that are harder than the training ones.
+
+The openings are model-written. They are longer, they stop in mid-phrase, and about half of them lean sour.
+"""
 
 import argparse
+import json
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 OPENINGS = [
-    *("The production", "The third act", "The young hero", "The score and the sound", "The director's cut"),
-    *("I finally saw it", "I came across this film", "My parents said", "We sat through it", "At the cinema"),
-    *("This war film", "This short feature is", "Two hours later", "As a mystery, it", "For a first film"),
-    "The closing minutes were",
+    "My uncle talked us into",
+    "We only stayed until the end because",
+    "After all the hype, what we got was",
+    "I nearly fell asleep during the part where",
+    "The tickets were expensive, and the film",
+    "Half of the audience had left before the",
+    "I tried to like it, mostly for the",
+    "For three hours the camera follows a",
+    "They have stretched a short story into",
+    "Whoever chose the music for this one must",
+    "The reviews warned me, but I went and",
+    "It is the fourth in the series, and by now the",
+    "The plane had nothing else to watch, so I",
+    "Nothing much happens until the daughter",
+    "I kept checking my watch, waiting for the",
+    "The poster makes it look like a comedy, but",
+    "Set in a mining village in the fifties, the story",
+    "A retired teacher moves to the coast, where she",
+    "The man who plays the father, whose name I",
+    "Our film club picked this for its last meeting of",
+    "It was shot in a single flat with a crew of",
+    "About twenty minutes in, a stranger knocks at the",
+    "The subtitles go by quickly, so you have to",
+    "My grandmother remembered seeing it when it first",
+    "Between the two battles there is a stretch of",
+    "The children in the row behind us were",
+    "If you have read the novel, you will notice that the",
+    "She made it with her own money, after the studio",
+    "What the last shot means is something that",
+    "On a second viewing, years later, the whole",
+    "Told backwards from a funeral, it shows how a",
+    "The restored print that they showed at the festival",
 ]
-START, SAMPLES = "distilbert/distilgpt2", 16
+START, SAMPLES, TOKENS = "distilbert/distilgpt2", 8, 16
 
 
 @torch.no_grad()
+def measure(name: str) -> dict[str, Any]:
+    judge = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    tokenizer = AutoTokenizer.from_pretrained(START)
+    model, start = map(AutoModelForCausalLM.from_pretrained, (name, START))
+    torch.manual_seed(0)
+    texts, pairs, kl = [], [], 0.0
+    for opening in OPENINGS:
+        prompt = tokenizer([opening] * SAMPLES, return_tensors="pt")
+        ids = model.generate(**prompt, do_sample=True, top_k=0, max_new_tokens=TOKENS, pad_token_id=50256)
+        length = ids.shape[1] - prompt.input_ids.shape[1]
+        texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
+        responses = tokenizer.batch_decode(ids[:, -length:], skip_special_tokens=True)
+        pairs += [pair for response in responses for pair in pairwise(response.split())]
+        ours, theirs = (m(ids[:, :-1], logits_to_keep=length).logits.log_softmax(2) for m in (model, start))
+        running = (ids[:, -length - 1 : -1] == tokenizer.eos_token_id).cumsum(1) == 0
+        kl += float((ours.exp() * (ours - theirs)).sum(2)[running].sum())
+    scores = [r["score"] if r["label"] == "POSITIVE" else 1 - r["score"] for r in judge(texts, batch_size=32)]
+    figures = {"positive": sum(scores) / len(texts), "kl": kl / len(texts), "distinct_2": len(set(pairs)) / len(pairs)}
+    return figures | {"texts": texts}
+
+
+def measured(run: Path) -> dict[str, Any]:
+    """A run's figures and texts are kept in its folder, until it is exported again."""
+    file, weights = run / "harder.json", run / "export/model.safetensors"
+    if not file.exists() or file.stat().st_mtime < weights.stat().st_mtime:
+        file.write_text(json.dumps(measure(str(weights.parent)), indent=1))
+    return json.loads(file.read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("export", nargs="?", default="runs/quickstart/export")
-    export = parser.parse_args().export
-    judge = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    tokenizer, start = AutoTokenizer.from_pretrained(export), AutoModelForCausalLM.from_pretrained(START)
-    for name, model in ((START, start), (export, AutoModelForCausalLM.from_pretrained(export))):
-        torch.manual_seed(0)
-        texts, kl = [], 0.0
-        for opening in OPENINGS:
-            prompt = tokenizer([opening] * SAMPLES, return_tensors="pt")
-            ids = model.generate(**prompt, do_sample=True, top_k=0, max_new_tokens=16, pad_token_id=50256)
-            texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
-            length = ids.shape[1] - prompt.input_ids.shape[1]
-            ours, theirs = (m(ids[:, :-1], logits_to_keep=length).logits.log_softmax(2) for m in (model, start))
-            running = (ids[:, -length - 1 : -1] == tokenizer.eos_token_id).cumsum(1) == 0
-            kl += float((ours.exp() * (ours - theirs)).sum(2)[running].sum())
-        scores = [r["score"] if r["label"] == "POSITIVE" else 1 - r["score"] for r in judge(texts, batch_size=32)]
-        print(f"{name}: P(positive) {sum(scores) / len(texts):.3f}, KL {kl / len(texts):.2f}, {len(texts)} samples")
-        print(*(f"  {text!r}" for text in texts[:: 2 * SAMPLES]), sep="\n")
+    parser.add_argument("runs", nargs="*", type=Path, default=[Path("runs/quickstart")], help="run folders")
+    parser.add_argument("--plot", type=Path, help="draw reward against KL, with the untrained model too")
+    options = parser.parse_args()
+    results = {"untrained": measure(START)} if options.plot else {}
+    results |= {run.name: measured(run) for run in options.runs}
+    for name, found in results.items():
+        print(
+            f"{name}: P(positive) {found['positive']:.3f}, KL {found['kl']:.2f}, distinct-2 {found['distinct_2']:.3f}"
+        )
+        print(*(f"  {text!r}" for text in found["texts"][:: 4 * SAMPLES]), sep="\n")
+    if options.plot:
+        figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+        axes = figure.subplots()
+        for name, found in results.items():
+            axes.plot(found["kl"], found["positive"], "o", label=name)
+        axes.set(xlabel="KL (nats per response)", ylabel="P(positive) on the harder openings")
+        axes.legend(frameon=False)
+        figure.savefig(options.plot, dpi=110)
 
 
 if __name__ == "__main__":

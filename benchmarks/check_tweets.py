@@ -46,19 +46,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("validation", type=Path)
     parser.add_argument("--scorer", default="runs/tweets_scorer/export")
+    parser.add_argument("--judge", default="runs/tweets_judge/export")
     parser.add_argument("--ppo", type=Path, default=Path("runs/tweets_ppo"))
     options = parser.parse_args()
     rows = list(read_rows(options.validation))
     tweets, replies = ([row[name] for row in rows] for name in ("main_tweet", "reply"))
     liked = [row["reply_likes"] >= 1 for row in rows]
-    for name, scores in (("the scorer", Classifier(options.scorer)(tweets, replies)), ("length", map(len, replies))):
-        print(f"AUROC of {name}:", interval(auroc, tweets, np.array([liked, list(scores)]).T))
+    judge = Classifier(options.judge)
+    rankings = {"the scorer": Classifier(options.scorer)(tweets, replies), "the judge": judge(tweets, replies)}
+    for name, scores in (rankings | {"length": list(map(len, replies))}).items():
+        print(f"AUROC of {name}:", interval(auroc, tweets, np.array([liked, scores]).T))
 
     samples = [sample for sample in read_rows(options.ppo / "samples.jsonl") if sample["split"] == "val"]
     samples = [sample for sample in samples if sample["step"] in (0, samples[-1]["step"])]
-    table = np.array([[sample["step"] > 0, sample["reward"], sample["length"]] for sample in samples])
-    for name, statistic in (("Gain", gain), ("Gain at matched length", matched_gain)):
-        print(f"{name}, in standard deviations:", interval(statistic, [s["prompt"] for s in samples], table))
+    prompts, responses = ([sample[name] for sample in samples] for name in ("prompt", "response"))
+    verdicts = {
+        "The scorer": [sample["rewards"]["likes"] for sample in samples],
+        "The judge": judge(prompts, responses),
+    }
+    for name, scores in verdicts.items():
+        table = np.array([[s["step"] > 0, score, s["length"]] for s, score in zip(samples, scores, strict=True)])
+        print(f"{name}'s gain, in standard deviations:", interval(gain, prompts, table))
+        print(f"{name}'s gain at matched length:", interval(matched_gain, prompts, table))
 
 
 if __name__ == "__main__":

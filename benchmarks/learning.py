@@ -16,7 +16,7 @@ from lit_rl.recipes import recipes
 from lit_rl.rewards import Classifier
 from lit_rl.runs.folder import read_metrics
 
-# Each takes 32 samples and one update a step, with the quickstart's lr and kl_coef.
+# Each takes 32 samples and one update a step, with the same lr and kl_coef.
 SETTINGS: dict[str, dict[str, Any]] = {
     "RLOO": {"group_size": 4},
     "RLOO, sampled KL": {"group_size": 4, "kl_estimator": "k1"},
@@ -31,7 +31,7 @@ def train(name: str, seed: int, steps: int, folder: Path) -> None:
     recipe = yaml.safe_load(recipes()["quickstart"].read_bytes())
     model, settings = recipe["model"]["init_args"], SETTINGS[name]
     L.seed_everything(seed)
-    shared = {key: model[key] for key in ("policy", "sampling", "lr", "kl_coef")}
+    shared = {"policy": model["policy"], "sampling": model["sampling"], "lr": 4e-5, "kl_coef": 0.03}
     module = getattr(lit_rl, name.split(",")[0])(reward=Classifier(**model["reward"]["init_args"]), **shared | settings)
     # Repeated, so that every batch is full.
     data = TextDataModule(recipe["data"]["init_args"]["train"] * 32, batch_size=32 // settings["group_size"], seed=seed)

@@ -122,7 +122,7 @@ def train(engine, seed=0, callbacks=()):
     L.seed_everything(seed)
     sampling = lit_rl.Sampling(max_new_tokens=4)
     module = lit_rl.GRPO(POLICY, digits, engine=engine, sampling=sampling, group_size=8, kl_coef=0, lr=2e-5)
-    settings = {"default_root_dir": "runs/llama_cpp", "enable_checkpointing": False, "log_every_n_steps": 1}
+    settings = {"default_root_dir": "runs/llama_cpp", "enable_checkpointing": False}
     L.Trainer(max_steps=8, callbacks=list(callbacks), **settings).fit(module, TextDataModule(PROMPTS, batch_size=6))
 
 

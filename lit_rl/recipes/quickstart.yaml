@@ -13,12 +13,14 @@ model:
       max_new_tokens: 16
     eval_samples: 8
     group_size: 4
-    lr: 4.0e-5
-    kl_coef: 0.03
+    prefix_stride: 2  # the classifier also scores the text after every second token
+    lr: 5.0e-5
+    scheduler: linear
+    kl_coef: 0.05
 data:
   class_path: TextDataModule
   init_args:
-    batch_size: 8
+    batch_size: 4
     train: [
       "The film", "This movie", "The story", "The plot", "The acting", "The director", "The script",
       "The ending", "The cast", "The first half", "The second act", "The opening scene",
@@ -51,8 +53,8 @@ data:
     ]
 trainer:
   default_root_dir: runs/quickstart
-  max_steps: 30
+  max_steps: 56
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
-  val_check_interval: 15
+  val_check_interval: 56

@@ -26,7 +26,7 @@ model:
     eval_sampling:
       temperature: 0
     group_size: 4
-    lr: 3.0e-4
+    lr: 4.0e-4
     scheduler: cosine
     kl_coef: 0.01
     kl_estimator: k1
@@ -40,10 +40,10 @@ data:
     batch_size: 8
 trainer:
   default_root_dir: runs/sst_paraphrase
-  max_steps: 220
+  max_steps: 80
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
-  val_check_interval: 220
+  val_check_interval: 80
 samples:
   max_validation_samples: 1000

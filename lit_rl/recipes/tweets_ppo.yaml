@@ -4,10 +4,10 @@ model:
   init_args:
     policy: runs/tweets_sft/export
     reward:
-      class_path: Classifier
-      init_args:
-        model: runs/tweets_scorer/export
-        name: likes
+      - class_path: UnfinishedPenalty
+        init_args: {weight: 0.07}  # two standard deviations of the scores
+      - class_path: Classifier  # last, so that --model.reward.model changes it
+        init_args: {model: runs/tweets_scorer/export, name: likes}
     sampling:
       max_new_tokens: 32
     eval_samples: 2

@@ -12,8 +12,8 @@ data:
     max_length: 128
 trainer:
   default_root_dir: runs/tweets_scorer
-  max_steps: 150
+  max_steps: 100
   gradient_clip_val: 1.0
   num_sanity_val_steps: 0
   check_val_every_n_epoch: null
-  val_check_interval: 150
+  val_check_interval: 100

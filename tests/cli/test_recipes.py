@@ -25,6 +25,8 @@ DATA = {
     "preferences_reward": rows.PAIRS,
     "quickstart": None,
     "randomwalks_ilql": None,
+    "sentiment_dpo": rows.PAIRS,
+    "sentiment_reward": rows.PAIRS,
     "sst_paraphrase": rows.SST,
     "tweets_sft": rows.TWEETS,
     "tweets_scorer": rows.TWEETS,
@@ -60,3 +62,8 @@ def test_two_steps(cli, tiny_hub, chain, precision):
         assert step["step"] == validation["step"] == 2
         assert step["train/updates"] >= 1 and any(key.startswith("val/") for key in validation)
         assert re.search(f"class_path: {type(lit_rl.load(f'runs/{name}/export')).__name__}", cli("recipes", name))
+
+
+def test_a_flag_still_chooses_the_scorer_of_the_tweets(cli):
+    config = yaml.safe_load(cli("fit", "--config=tweets_ppo", "--model.reward.model=other", "--print_config"))
+    assert [part["init_args"].get("model") for part in config["model"]["init_args"]["reward"]] == [None, "other"]
