@@ -14,7 +14,12 @@ def served(train=ROWS, batch_size=4, rank=0, ranks=1, **options):
     data, module = TextDataModule(train, batch_size=batch_size, **options), tiny.module("GRPO")
     data.prepare_for(module, "fit")
     data.trainer = SimpleNamespace(
-        lightning_module=module, global_step=0, global_rank=rank, world_size=ranks, limit_train_batches=1.0
+        lightning_module=module,
+        global_step=0,
+        global_rank=rank,
+        world_size=ranks,
+        limit_train_batches=1.0,
+        overfit_batches=0,
     )
     return data
 

@@ -128,10 +128,11 @@ def test_cudnn_is_off_in_a_pass_and_in_its_recomputation():
 @pytest.mark.parametrize(
     ("size", "tokens", "whole_groups", "packed", "expected"),
     [
-        (None, 26, False, True, [3, 1]),  # 10 + 2 + 2, and 5 + 6
+        (None, 16, False, True, [2, 1, 1]),  # 10 + 2 + 2, and then 5 + 6 twice
+        (None, 26, False, True, [2, 2]),  # Three rows would fit, but that saves no pass.
         (None, 26, True, True, [2, 2]),
         (None, 31, True, True, [4]),
-        (3, 31, False, True, [3, 1]),
+        (3, 31, False, True, [2, 2]),
         (None, 31, False, False, [2, 2]),  # Three padded rows have 36 tokens.
         (None, 1, False, True, [1, 1, 1, 1]),
         (1, None, True, False, [2, 2]),
