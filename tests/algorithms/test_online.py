@@ -256,6 +256,34 @@ def test_hidden_states_are_kept_only_if_they_are_needed_and_fit_a_micro_batch():
     assert kept(micro_batch_size=2) == kept(micro_batch_tokens=16) == (False, False)
 
 
+def test_each_epoch_deals_the_rows_into_other_updates():
+    seen = []
+
+    class Watched(REINFORCE):
+        def loss(self, batch):
+            seen.append(frozenset(batch.old_log_probs.sum(1).tolist()))
+            return super().loss(batch)
+
+    tiny.fit(tiny.module(Watched, update_epochs=3, updates_per_epoch=2), batch_size=7)
+    assert len(seen) == 6 and len(set(seen)) > 2
+    assert [len(first | second) for first, second in zip(seen[::2], seen[1::2], strict=True)] == [7] * 3
+
+
+def test_an_unscored_response_has_no_advantage_whatever_the_hook_returns():
+    seen = []
+
+    class Ones(GRPO):
+        def advantages(self, rollout):
+            return torch.ones_like(rollout.rewards)
+
+        def loss(self, batch):
+            seen.extend(batch.advantages[:, 0].tolist())
+            return super().loss(batch)
+
+    tiny.fit(tiny.module(Ones, reward=lambda completions: [0.0, None, 1.0], group_size=3), ["a"], batch_size=1)
+    assert sorted(seen) == [0, 1, 1]
+
+
 def test_max_update_kl_ends_the_updates():
     settings = {"update_epochs": 3, "updates_per_epoch": 2, "lr": 1e-2}
     assert tiny.fit(tiny.module("PPO", **settings))["updates"] == [6]

@@ -106,6 +106,8 @@ def test_a_non_finite_gradient_is_skipped_and_counted():
     module.bad = [1]
     assert tiny.fit(module, steps=3)["skipped_updates"] == [0, 1, 1]
     assert tiny.weights(module).isfinite().all()
+    module.bad = range(0, 12, 2)  # Six are skipped, but never two in a row.
+    assert tiny.fit(module, steps=12)["skipped_updates"][-1] >= 6
     module.bad = range(99)
     with pytest.raises(UsageError, match="not finite in 5 updates in a row"):
         tiny.fit(module, steps=9)

@@ -86,6 +86,21 @@ def test_an_observation_that_spells_a_special_token_stays_text(prompt):
 def test_an_episode_that_outgrows_its_budget_is_unfinished(limits, expected):
     rollout = play(["111…", "222…", "333…"], [{"prompt": "go", "secret": 333}], environment=Guess, **limits)
     assert (marked(rollout), rollout.finished.tolist()) == (expected, [False])
+    assert rollout.mask[0, -1]  # No observation is added that could not be answered.
+
+
+def test_each_turn_draws_its_own_random_numbers():
+    replies = []
+
+    class Listener:
+        def step(self, reply):
+            replies.append(reply)
+            return Observation("a")
+
+    source = tiny.constant_model([0] * 4 + [1] * (len(tiny.tokenizer()) - 4))  # It ignores the history.
+    settings = {"reward": None, "environment": Listener, "max_turns": 3, "group_size": 2}
+    tiny.module("GRPO", source=source, **settings).rollout(["go"])
+    assert len(set(replies)) == 6
 
 
 @pytest.mark.parametrize(
