@@ -14,7 +14,7 @@ import lit_rl.datamodules  # Importing a class lets it go by its short name.
 import lit_rl.rewards  # noqa: F401
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar, WandbTables
-from lit_rl.cli.arguments import ALIASES, STORED, complete
+from lit_rl.cli.arguments import ALIASES, STORED, checkpoint_flag, complete
 from lit_rl.cli.parser import Parser
 from lit_rl.cli.quiet import quieten
 from lit_rl.cli.run_folder import RunFolder
@@ -67,6 +67,7 @@ class App(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.args)
+        self.config["ckpt_path"] = self.config["ckpt_path"] or checkpoint_flag(self.args)
         for name, value in self.config.items():
             if type(value).__name__ == "NestedArg":  # jsonargparse leaves these in settings of any type.
                 flag = name.replace(".init_args", "")

@@ -39,6 +39,12 @@ def complete(args: list[str]) -> list[str]:
     return args
 
 
+def checkpoint_flag(args: list[str]) -> str | None:
+    """A saved config says `ckpt_path: null`, which must not cancel a `--ckpt_path` that stands before it."""
+    path = _value(args, "--ckpt_path")
+    return None if path == "null" else path
+
+
 def _with_text_as_text(args: list[str]) -> Iterator[str]:
     """The parser reads every value as YAML, and would take `q: {prompt}` for a dict. Inside JSON it stays a string."""
     rest = iter(args)

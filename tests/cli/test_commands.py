@@ -47,6 +47,18 @@ def test_preview_shows_what_is_trained_of_a_chat_with_reasoning_and_a_tool(cli):
     assert f"assistant\n{first}\n<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n⟦Two.<|im_end|>⟧" in shown
 
 
+def test_a_saved_config_does_not_cancel_the_checkpoint_before_it(cli, online):
+    cli("fit", *online, "--model.lr=0.1")
+
+    def responses(*args):
+        cli("predict", *args, "--output=out.jsonl", "--sampling.temperature=0")
+        return [row["response"] for row in read_rows(Path("out.jsonl"))]
+
+    trained = responses("--ckpt_path=run")
+    assert responses("--ckpt_path=run", "--config=run/config.yaml") == trained
+    assert responses("--config=run/config.yaml", "--ckpt_path=null") != trained
+
+
 def test_help_and_recipes_answer_without_pytorch():
     code = "import sys; from lit_rl.cli import main; main(['-h']); main(['recipes']); print('torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
