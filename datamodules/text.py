@@ -165,6 +165,7 @@ class TextDataModule(Serving):
 
     def prepare_for(self, module: Any, stage: str) -> None:
         """Read, check and tokenise what `module` needs for this stage, before any training."""
+        stage = getattr(stage, "value", stage)  # Lightning passes an enum, whose name would show in messages.
         needs = self._with_own_settings(module.needs(), stage)
         wanted = {"fit": ["train", "validation"], "validate": ["validation"]}.get(stage, [stage])
         self.view = None if stage == "predict" else needs.view

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import lightning as L
 import pytest
 
+from lit_rl import UsageError
 from lit_rl.datamodules import TextDataModule
 from tests import tiny
 
@@ -51,3 +52,8 @@ def test_two_ranks_share_the_spare_batch_of_one():
     halves = [served(batch_size=2, rank=rank, ranks=2).spare_batch(5, 1).prompts for rank in (0, 1)]
     assert halves[0].prompts + halves[1].prompts == whole.prompts
     assert [half.index.tolist() for half in halves] == [[0, 1], [2, 3]]
+
+
+def test_a_message_names_the_stage_in_plain_words():
+    with pytest.raises(UsageError, match="no data to test on. Give the data module `test`"):
+        tiny.trainer().test(tiny.module("GRPO"), TextDataModule(ROWS))
