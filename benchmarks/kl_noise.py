@@ -1,4 +1,4 @@
-"""Measures the noise that each KL estimator adds to the quickstart's gradient, beside the noise of the reward itself."""
+"""Measures the noise that each KL estimator adds to the quickstart's gradient, beside the reward's own noise."""
 
 import argparse
 from statistics import fmean
