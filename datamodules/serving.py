@@ -55,8 +55,8 @@ class Serving(LightningDataModule):
         return [Loader(part, self.batch_size, *ranks, name, **options) for name, part in self.splits[split].items()]
 
     def train_dataloader(self) -> Any:
-        assert self.trainer is not None
-        shuffles = self.shuffle and not self.trainer.overfit_batches  # Overfitting repeats the first batches.
+        trainer: Any = self.trainer
+        shuffles = self.shuffle and not trainer.overfit_batches  # Overfitting repeats the first batches.
         seed = self.seed + self.module.earlier_fits if shuffles else None
         return self._loaders("train", seed=seed, position=self._position)[0]
 
