@@ -22,7 +22,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from lit_rl import SFT, UsageError
 from lit_rl.datamodules import TextDataModule
-from lit_rl.datamodules.collate import collate
+from lit_rl.datamodules.serving.collate import collate
 
 Message = dict[str, Any]
 Runs = list[tuple[list[int], list[int]]]  # each run of trained ids, with the ids before it

@@ -2,7 +2,7 @@
 
 from lit_rl.callbacks.checkpoints import SafeCheckpoint
 from lit_rl.callbacks.health import HealthMonitor
-from lit_rl.callbacks.metrics import MetricsLogger
+from lit_rl.callbacks.metrics_file import MetricsLogger
 from lit_rl.callbacks.progress import StepProgressBar
 from lit_rl.callbacks.samples import SampleLogger
 from lit_rl.callbacks.wandb_tables import WandbTables

@@ -11,7 +11,7 @@ from lit_rl.callbacks.recorder import Recorder
 from lit_rl.errors import require_at_least, require_choice, require_positive
 from lit_rl.runs.folder import WARNINGS, append_rows, rewind_rows
 from lit_rl.runs.ranks import on_first_rank
-from lit_rl.runs.reference import has_other_reference
+from lit_rl.runs.stored_reference import has_other_reference
 from lit_rl.types import Sample
 
 CHECKS = ("flat_rewards", "unfinished", "empty", "entropy", "kl", "sampler_gap", "repetition", "judge")

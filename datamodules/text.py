@@ -9,21 +9,21 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 
-from lit_rl.algorithms.needs import Findings, Needs, PolicyNeeds, ScorerNeeds
-from lit_rl.datamodules import layouts
-from lit_rl.datamodules.mixing import Mixture, from_source, sources_to_mix
-from lit_rl.datamodules.preparing import announce, choose, naming, prepare
-from lit_rl.datamodules.serving import Serving
-from lit_rl.datamodules.sources import is_on_disk, read_source, reusable, tidy
-from lit_rl.datamodules.store import Split
-from lit_rl.datamodules.streams import Stream, is_stream
-from lit_rl.datamodules.templates import check_template
-from lit_rl.datamodules.views import Tokenising
+from lit_rl.datamodules.reading import layouts
+from lit_rl.datamodules.reading.sources import is_on_disk, read_source, reusable, tidy
+from lit_rl.datamodules.serving.mixing import Mixture, from_source, sources_to_mix
+from lit_rl.datamodules.serving.preparing import announce, choose, naming, prepare
+from lit_rl.datamodules.serving.server import Serving
+from lit_rl.datamodules.serving.store import Split
+from lit_rl.datamodules.serving.streams import Stream, is_stream
+from lit_rl.datamodules.serving.views import Tokenising
 from lit_rl.errors import UsageError, require, require_at_least, require_choice
 from lit_rl.misnamed import refuse_unknown
-from lit_rl.models.text import FRAMING
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
+from lit_rl.text.codec import FRAMING
+from lit_rl.text.fields import check_template
+from lit_rl.training.needs import Findings, Needs, PolicyNeeds, ScorerNeeds
 from lit_rl.types import Example
 
 _PROMPTS = ("prompt", "messages", "dialogue", "conversations", "chosen", "instruction")  # columns that hold a prompt

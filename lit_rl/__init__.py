@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_rl.algorithms import DPO, GRPO, ILQL, KTO, PPO, REINFORCE, RLOO, SFT, Distill, RewardModel
     from lit_rl.check.engine import check_engine
+    from lit_rl.engines.vllm import VLLM
     from lit_rl.errors import EngineError, RewardError, UsageError
     from lit_rl.loading import load
-    from lit_rl.rollouts import VLLM, Engine, Observation
+    from lit_rl.rollouts import Engine, Observation
     from lit_rl.sampling import Sampling
     from lit_rl.types import Example, Rollout
 
@@ -41,7 +42,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "VLLM": "rollouts",
+    "VLLM": "engines.vllm",
     "Engine": "rollouts",
     "EngineError": "errors",
     "Example": "types",

@@ -15,7 +15,7 @@ from lit_rl.models.load import reading
 from lit_rl.runs.checkpoint import KEY, accepted_arguments, read_checkpoint, rebuild
 from lit_rl.runs.export import HEADS_FILE
 from lit_rl.runs.manifest import MANIFEST_FILE, read_manifest
-from lit_rl.runs.reference import import_reference
+from lit_rl.runs.stored_reference import import_reference
 
 __all__ = ["load"]
 

@@ -55,13 +55,15 @@ LAYERS = [
     {"cli", "check"},
     {"loading", "callbacks", "datamodules"},
     {"algorithms"},
+    {"engines"},
+    {"training"},
     {"rollouts"},
     {"rewards", "sampling", "objectives"},
     {"runs"},
     {"models"},
     {"types", "terminal", "recipes", "user_code"},
-    {"example"},
-    {"messages", "internals", "misnamed"},
+    {"text"},
+    {"internals", "misnamed"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -1,7 +1,7 @@
 import re
 from typing import Any
 
-from lit_rl.datamodules.layouts import text
+from lit_rl.datamodules.reading.layouts import text
 from lit_rl.datamodules.text import TextDataModule
 from lit_rl.errors import require
 from lit_rl.types import Example

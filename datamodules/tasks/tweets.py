@@ -3,7 +3,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from lit_rl.datamodules.layouts import number, text
+from lit_rl.datamodules.reading.layouts import number, text
 from lit_rl.datamodules.text import TextDataModule
 from lit_rl.types import Example
 

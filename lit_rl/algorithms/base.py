@@ -11,11 +11,6 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from lit_rl.algorithms.checks import check_batch, check_trainer
-from lit_rl.algorithms.lightning_habits import adapt_logging, hide_harmless_warnings
-from lit_rl.algorithms.needs import Findings, Needs
-from lit_rl.algorithms.optimizers import Scheduler, check_scheduler, make_optimizer, make_scheduler
-from lit_rl.algorithms.step import Step, Update
 from lit_rl.errors import require, require_at_least
 from lit_rl.internals import has_trainer, set_hyperparameters
 from lit_rl.misnamed import refuse_unknown
@@ -28,6 +23,11 @@ from lit_rl.runs.manifest import constructor_arguments
 from lit_rl.runs.ranks import gather, on_first_rank, total, with_weights
 from lit_rl.runs.saving import saving_on_failure
 from lit_rl.terminal import show_table
+from lit_rl.training.checks import check_batch, check_trainer
+from lit_rl.training.lightning_habits import adapt_logging, hide_harmless_warnings
+from lit_rl.training.needs import Findings, Needs
+from lit_rl.training.optimizers import Scheduler, check_scheduler, make_optimizer, make_scheduler
+from lit_rl.training.step import Step, Update
 from lit_rl.types import Batch, Sample, View
 
 

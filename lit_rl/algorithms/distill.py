@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_rl.algorithms.needs import PolicyNeeds
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_positive
 from lit_rl.models.load import Source
@@ -17,7 +16,8 @@ from lit_rl.models.reference import load_reference
 from lit_rl.objectives import centre, leave_one_out
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.teacher_prompt import TeacherPrompt
-from lit_rl.runs.reference import has_other_reference
+from lit_rl.runs.stored_reference import has_other_reference
+from lit_rl.training.needs import PolicyNeeds
 from lit_rl.types import Rollout
 
 

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm, Evaluation
-from lit_rl.algorithms.labels import choose_labels, label_metrics
-from lit_rl.algorithms.metrics import pass_at_k, response_metrics
-from lit_rl.algorithms.needs import Findings, PolicyNeeds
-from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least
-from lit_rl.models.chat_templates import read_template, with_template
 from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
-from lit_rl.models.text import FRAMING, Codec
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.collector import Collector
+from lit_rl.rollouts.divergence import in_pieces
 from lit_rl.rollouts.environments import Rules
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
-from lit_rl.rollouts.reference import in_pieces
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.sampler import Guide, Sampler
+from lit_rl.text.codec import FRAMING, Codec
+from lit_rl.text.own_templates import read_template, with_template
+from lit_rl.training.labels import choose_labels, label_metrics
+from lit_rl.training.metrics import pass_at_k, response_metrics
+from lit_rl.training.needs import Findings, PolicyNeeds
+from lit_rl.training.step import Update
 from lit_rl.types import Batch, Completions, MicroBatch, Prompts, Rollout, Sample, Sequences, padded
 
 # A sequence being sampled holds only its cache, so several fit in the memory of one being trained on.

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lit_rl.algorithms.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_choice, require_positive
 from lit_rl.models.load import Source
 from lit_rl.objectives import clipped_policy_loss, group_advantages, sequence_ratio
 from lit_rl.rewards.base import Rewards
+from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.types import OnlineBatch, Rollout
 
 

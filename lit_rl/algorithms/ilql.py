@@ -13,8 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from lit_rl.algorithms.generative import GenerativeAlgorithm
-from lit_rl.algorithms.metrics import response_metrics
-from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_at_least, require_choice
 from lit_rl.models.head import token_stats
 from lit_rl.models.load import Source
@@ -24,6 +22,8 @@ from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.sampler import Guide
+from lit_rl.training.metrics import response_metrics
+from lit_rl.training.step import Update
 from lit_rl.types import MicroBatch, Prompts, Sample, Sequences
 
 

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from lit_rl.algorithms.base import Evaluation
 from lit_rl.algorithms.generative import GenerativeAlgorithm
-from lit_rl.algorithms.needs import Findings
-from lit_rl.algorithms.step import Update
-from lit_rl.algorithms.unpaired import check_balance, mismatched_mean
 from lit_rl.errors import require_positive
 from lit_rl.models.load import Source
 from lit_rl.objectives import kto_loss
 from lit_rl.rewards.base import Rewards
+from lit_rl.training.needs import Findings
+from lit_rl.training.step import Update
+from lit_rl.training.unpaired import check_balance, mismatched_mean
 from lit_rl.types import Batch, MicroBatch, Sequences
 
 

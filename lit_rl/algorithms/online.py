@@ -13,27 +13,27 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.checks import ONE_UPDATE, warn_if_idle
-from lit_rl.algorithms.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
 from lit_rl.algorithms.generative import GenerativeAlgorithm
-from lit_rl.algorithms.metrics import samples_of
-from lit_rl.algorithms.step import Update
-from lit_rl.algorithms.supply import Supply
-from lit_rl.algorithms.updates import updates_of
-from lit_rl.algorithms.watch import Watch, training_metrics
+from lit_rl.engines.correction import corrected, correction_metrics
+from lit_rl.engines.supply import Supply
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
 from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Source
 from lit_rl.models.reference import load_reference
 from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, later_kl, sampled_kl
 from lit_rl.rewards.base import Rewards
-from lit_rl.rollouts.checks import Environments, check_chat, make_rules
-from lit_rl.rollouts.correction import corrected, correction_metrics
+from lit_rl.rollouts.divergence import with_kl
 from lit_rl.rollouts.engine import Engine
 from lit_rl.rollouts.prompts import Row
-from lit_rl.rollouts.reference import with_kl
+from lit_rl.rollouts.refusals import Environments, check_chat, make_rules
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.sampler import Sampler
+from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
+from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
+from lit_rl.training.metrics import samples_of
+from lit_rl.training.step import Update
+from lit_rl.training.updates import updates_of
+from lit_rl.training.watch import Watch, training_metrics
 from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout, Sample
 
 CALLS_PER_ATTEMPT = 2**16  # keeps the seeds of dynamic sampling's attempts apart

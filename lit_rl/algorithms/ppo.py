@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_at_least, require_positive
 from lit_rl.models.load import Source
 from lit_rl.models.value_heads import ValueHead
 from lit_rl.objectives import at_next_action, clipped_policy_loss, clipped_value_loss, gae, whiten
 from lit_rl.rewards.base import Rewards
+from lit_rl.rollouts.divergence import in_pieces, states_of
 from lit_rl.rollouts.prompts import Row
-from lit_rl.rollouts.reference import in_pieces, states_of
+from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.types import OnlineBatch, Prompts, Rollout
 
 

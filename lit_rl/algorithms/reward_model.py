@@ -9,13 +9,13 @@ from torchmetrics.functional import pearson_corrcoef
 from torchmetrics.functional.classification import binary_accuracy, binary_auroc
 
 from lit_rl.algorithms.base import Algorithm
-from lit_rl.algorithms.needs import Findings, ScorerNeeds
-from lit_rl.algorithms.step import Update
 from lit_rl.errors import require, require_choice
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Scorer
 from lit_rl.objectives import bradley_terry_loss
 from lit_rl.rewards.base import text_of
+from lit_rl.training.needs import Findings, ScorerNeeds
+from lit_rl.training.step import Update
 from lit_rl.types import Batch, Prompt, Sample, ScoredBatch, Texts
 
 

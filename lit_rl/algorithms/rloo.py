@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.checks import warn_if_idle
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_at_least
 from lit_rl.models.load import Source
@@ -21,6 +20,7 @@ from lit_rl.objectives import leave_one_out, prefix_advantages
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prefixes import score_prefixes
 from lit_rl.rollouts.prompts import Row
+from lit_rl.training.checks import warn_if_idle
 from lit_rl.types import Prompts, Rollout
 
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from lit_rl.algorithms import SFT
+from lit_rl.engines.publishing import current_weights, published_names, write_weights
+from lit_rl.engines.remote_sampler import EngineSampler, completions_of
+from lit_rl.engines.startup import TEXT, check_features, check_log_probs, check_tokenizers
 from lit_rl.errors import require
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.load import Source, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.rollouts.engine import VERSION_PREFIX, Engine, Reply, Weights
-from lit_rl.rollouts.engine_checks import TEXT, check_features, check_log_probs, check_tokenizers
-from lit_rl.rollouts.engine_sampler import EngineSampler, completions_of
-from lit_rl.runs.publishing import current_weights, published_names, write_weights
 from lit_rl.sampling import Sampling
 from lit_rl.types import Rows, padded
 

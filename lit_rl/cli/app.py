@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_rl.datamodules  # Importing a class lets it go by its short name.
+import lit_rl.engines.vllm
 import lit_rl.rewards  # noqa: F401
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar, WandbTables

@@ -9,12 +9,12 @@ from typing import Any
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_rl.algorithms.metrics import pass_at_k
 from lit_rl.cli.app import App
 from lit_rl.cli.output import check_output, write_output
-from lit_rl.datamodules.sources import read_source
+from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
 from lit_rl.terminal import as_text, response_of, show, show_table
+from lit_rl.training.metrics import pass_at_k
 from lit_rl.types import Sample
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file

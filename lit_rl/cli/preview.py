@@ -8,13 +8,13 @@ import torch
 from lightning.pytorch.cli import LightningArgumentParser
 from rich.text import Text
 
-from lit_rl.algorithms.metrics import flat_groups
 from lit_rl.cli.app import App
-from lit_rl.datamodules.loader import Loader, Position
-from lit_rl.datamodules.store import Split
-from lit_rl.datamodules.views import Record
+from lit_rl.datamodules.serving.loader import Loader, Position
+from lit_rl.datamodules.serving.store import Split
+from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import require_at_least
 from lit_rl.terminal import response_of, show, show_table, visible
+from lit_rl.training.metrics import flat_groups
 
 
 class Preview(App):

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from lit_rl.errors import require
 from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, token_stats
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.precision import set_precision
-from lit_rl.models.probe import Shortcuts, probe
+from lit_rl.models.probe import Shortcuts, fault, probe, trial_rows
 from lit_rl.types import Sequences
 
 
@@ -31,6 +32,19 @@ class Policy(LanguageModel):
     def lost(self) -> dict[str, str]:
         """The fast paths that this model cannot take, each with its cause."""
         return {}
+
+    @cached_property
+    def _tried(self) -> set[str]:
+        return set()
+
+    def passes(self, path: str, fast: Callable[[Sequences], Tensor]) -> bool:
+        """Whether `fast` gives the states of a plain pass. Each `path` is tried once, and a failure is reported."""
+        if path not in self._tried:
+            rows = trial_rows(self)
+            if cause := fault(self, lambda: fast(rows), lambda: self.separate_rows(rows)):
+                self.report_lost(path, cause)
+            self._tried.add(path)
+        return path not in self.lost
 
     def report_lost(self, path: str, cause: str) -> None:
         """Warn, once for each `path`, that this model runs without it."""

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_rl.models.language_model import LanguageModel
-from lit_rl.models.slots import Slots, decoded_in_slots
 from lit_rl.types import Sequences, padded
 
 KEYS_AND_VALUES_ONLY = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # The last holds nothing.
@@ -26,7 +25,6 @@ class Shortcuts(NamedTuple):
     cached_decoding: bool
     shared_prompts: bool
     packed_rows: bool
-    slots: bool
 
 
 def trial_rows(model: LanguageModel) -> Sequences:
@@ -86,7 +84,7 @@ def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
     decoded = _decoded_with_encoder if model.has_encoder else _decoded
     uncached = fault(model, lambda: decoded(model, rows), lambda: plain)
     lost = {"a cache for sampling": uncached}
-    shared = packed = slots = False
+    shared = packed = False
     if not model.has_encoder:
         recurrent = uncached or _recurrence(model, rows)
         unshared = recurrent or fault(model, lambda: model.shared_rows(rows), lambda: plain)
@@ -94,10 +92,7 @@ def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
         unpacked = unpacked or fault(model, lambda: model.packed_rows(rows), lambda: plain)
         shared, packed = not unshared, not unpacked
         lost["packing" if shared else "prompt sharing or packing"] = unpacked
-    if shared:
-        unslotted = fault(model, lambda: decoded_in_slots(Slots(model, len(rows)), rows), lambda: plain)
-        slots, lost["the sampler's fixed cache"] = not unslotted, unslotted
-    shortcuts = Shortcuts(logits.shape[1], linear, alone, not uncached, shared, packed, slots)
+    shortcuts = Shortcuts(logits.shape[1], linear, alone, not uncached, shared, packed)
     return shortcuts, {path: cause for path, cause in lost.items() if cause}
 
 

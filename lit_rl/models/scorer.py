@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require_choice
-from lit_rl.models.chat import REASONING, Template, reasoning_of
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left
+from lit_rl.text.template import REASONING, Template, reasoning_of
 from lit_rl.types import Message, Prompt, Rows, padded
 
 Reads = Literal["joined", "pair", "completion"]

@@ -9,9 +9,9 @@ from lit_rl.objectives.advantages import (
     prefix_advantages,
     whiten,
 )
+from lit_rl.objectives.clipping import clipped_policy_loss, clipped_value_loss, is_clipped, sequence_ratio
 from lit_rl.objectives.ilql import expectile_loss, td_targets
 from lit_rl.objectives.kl import adapt_kl_coef, later_kl, sampled_kl
-from lit_rl.objectives.policy import clipped_policy_loss, clipped_value_loss, is_clipped, sequence_ratio
 from lit_rl.objectives.preferences import bradley_terry_loss, ipo_loss, kto_loss
 
 __all__ = [

@@ -2,6 +2,5 @@
 
 from lit_rl.rollouts.engine import Engine, Reply, Request, Weights
 from lit_rl.rollouts.environments import Observation
-from lit_rl.rollouts.vllm import VLLM
 
-__all__ = ["VLLM", "Engine", "Observation", "Reply", "Request", "Weights"]
+__all__ = ["Engine", "Observation", "Reply", "Request", "Weights"]

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 
 from lit_rl.errors import UsageError, require
-from lit_rl.models.text import Codec
 from lit_rl.rewards.calling import Scores
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.assembling import assemble
-from lit_rl.rollouts.calls import ToolCall, read_reply
-from lit_rl.rollouts.checks import check_chat
 from lit_rl.rollouts.environments import Outcome, Rules, World
 from lit_rl.rollouts.episodes import Episode, Turn, extended, is_blank
+from lit_rl.rollouts.refusals import check_chat
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
+from lit_rl.text.codec import Codec
+from lit_rl.text.replies import ToolCall, read_reply
 from lit_rl.types import Completions, Prompts, Rollout, padded
 from lit_rl.user_code import side_by_side
 

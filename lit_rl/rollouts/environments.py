@@ -13,8 +13,8 @@ from typing import Any
 
 from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.calling import checked_score
-from lit_rl.rollouts.calls import ToolCall
 from lit_rl.rollouts.tools import Toolbox, as_text
+from lit_rl.text.replies import ToolCall
 from lit_rl.types import Message, Prompt
 from lit_rl.user_code import Pace, Worker, accepted, is_async, keywords_of
 

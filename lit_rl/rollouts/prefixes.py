@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from lit_rl.models.text import Codec
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.episodes import continues_text
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
+from lit_rl.text.codec import Codec
 from lit_rl.types import Rollout
 
 

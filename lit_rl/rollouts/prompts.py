@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lit_rl.errors import require
-from lit_rl.models.text import Codec
+from lit_rl.text.codec import Codec
 from lit_rl.types import Example, Prompt, Prompts, padded
 
 Row = Prompt | Mapping[str, Any]  # a prompt, or a dict with `prompt` and other columns

@@ -7,7 +7,7 @@ from typing import Any
 
 from lit_rl.errors import require
 from lit_rl.models.policy import Policy
-from lit_rl.models.text import Codec
+from lit_rl.text.codec import Codec
 from lit_rl.types import Prompt, Rollout, padded
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w+)\}")

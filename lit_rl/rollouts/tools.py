@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from lit_rl.errors import UsageError, require
-from lit_rl.rollouts.calls import ToolCall
+from lit_rl.text.replies import ToolCall
 from lit_rl.types import Message
 from lit_rl.user_code import Worker
 

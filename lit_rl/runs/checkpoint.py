@@ -22,7 +22,7 @@ from lit_rl.models.load import blank_model, load_tokenizer
 from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
 from lit_rl.runs.manifest import check_format, describe, plain
-from lit_rl.runs.reference import MARK, PREFIX, has_other_reference, name_of, restore_reference
+from lit_rl.runs.stored_reference import MARK, PREFIX, has_other_reference, name_of, restore_reference
 
 KEY = "lit_rl"
 # In earlier checkpoints the default adapter also covers the parts of a model that see or hear.

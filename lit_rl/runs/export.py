@@ -22,7 +22,7 @@ from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
 from lit_rl.models.precision import kept_in_fp32
 from lit_rl.runs.folder import writing
 from lit_rl.runs.manifest import MANIFEST_FILE, describe, read_manifest
-from lit_rl.runs.reference import export_reference
+from lit_rl.runs.stored_reference import export_reference
 
 HEADS_FILE = "heads.safetensors"
 _TOKENS = ("bos", "eos", "pad", "decoder_start", "forced_bos")

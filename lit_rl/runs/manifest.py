@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from lit_rl import __version__
 from lit_rl.errors import require
 from lit_rl.models.load import reading, resolve_name
-from lit_rl.runs.reference import describe_reference, has_other_reference
+from lit_rl.runs.stored_reference import describe_reference, has_other_reference
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "lit_rl.json"

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.models.text import Codec
 from lit_rl.sampling.settings import Sampling
+from lit_rl.text.codec import Codec
 from lit_rl.types import Rows
 
 

@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 import torch
 
 from lit_rl.errors import require
-from lit_rl.models.decoding import Decoding, start_decoding
-from lit_rl.models.graphs import replays
 from lit_rl.models.policy import Policy
-from lit_rl.models.prepared import PreparedWeights
-from lit_rl.models.slot_decoding import SlotDecoding
-from lit_rl.models.text import Codec
 from lit_rl.sampling.beam import beam_search
 from lit_rl.sampling.constraints import Stops
+from lit_rl.sampling.decoding import Decoding, start_decoding
+from lit_rl.sampling.graphs import replays
+from lit_rl.sampling.prepared import PreparedWeights
 from lit_rl.sampling.responses import Guide as Guide
 from lit_rl.sampling.responses import Responses
 from lit_rl.sampling.settings import Sampling
+from lit_rl.sampling.slot_decoding import SlotDecoding
+from lit_rl.sampling.slots import takes_slots
+from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows
 
 
@@ -90,7 +91,7 @@ class Sampler:
     def _slot_decoding(self, size: int, session: _Session) -> SlotDecoding | None:
         """That of the last turn, or a new one. None if the model cannot decode in slots."""
         policy, decoding = self.policy, session.decoding
-        if not policy.shortcuts.slots:
+        if not takes_slots(policy):
             return None
         if decoding is None or len(decoding.owners) < size:
             decoding = SlotDecoding(policy, size, graphs=bool(self.cuda_graphs) and replays(policy))

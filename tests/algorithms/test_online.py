@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 import lit_rl
 from lit_rl import GRPO, REINFORCE, RLOO, Sampling, UsageError
-from lit_rl.algorithms.step import Update
 from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.datamodules import TextDataModule
 from lit_rl.rewards import Constant, Reward
 from lit_rl.runs.folder import read_metrics
+from lit_rl.training.step import Update
 from lit_rl.types import Completions
 from tests import tiny
 

@@ -29,7 +29,7 @@ def no_thread_is_left():
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr("lit_rl.rollouts.engine_checks.TRIALS", 2)
-    monkeypatch.setattr("lit_rl.rollouts.engine_checks.TRIAL_TOKENS", 3)
+    monkeypatch.setattr("lit_rl.engines.startup.TRIALS", 2)
+    monkeypatch.setattr("lit_rl.engines.startup.TRIAL_TOKENS", 3)
     monkeypatch.setattr("lit_rl.check.engine.ROWS", 2)
     monkeypatch.setattr("lit_rl.check.engine.TOKENS", 3)

@@ -7,10 +7,10 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from lit_rl.algorithms.batching import micro_batches
 from lit_rl.models import packing
 from lit_rl.models.load import Loaded
 from lit_rl.models.policy import Policy
+from lit_rl.training.batching import micro_batches
 from lit_rl.types import Sequences, padded
 from tests import tiny
 

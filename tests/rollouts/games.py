@@ -3,12 +3,12 @@
 import torch
 
 from lit_rl import Observation, Sampling
-from lit_rl.models.chat_templates import CHATML_TOOLS
-from lit_rl.models.text import Codec
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.rollouts.checks import make_rules
 from lit_rl.rollouts.collector import Collector
 from lit_rl.rollouts.prompts import tokenise
+from lit_rl.rollouts.refusals import make_rules
+from lit_rl.text.codec import Codec
+from lit_rl.text.own_templates import CHATML_TOOLS
 from lit_rl.types import Completions, padded
 from tests import tiny
 

@@ -9,7 +9,7 @@ import pytest
 import lit_rl
 from lit_rl import UsageError
 from lit_rl.datamodules import CalculatorDataModule, TextDataModule, calculator, exact_answer
-from lit_rl.models.chat_templates import CHATML_TOOLS
+from lit_rl.text.own_templates import CHATML_TOOLS
 from tests import tiny
 from tests.rollouts.games import agent, chat_tokenizer, marked, play
 

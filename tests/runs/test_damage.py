@@ -10,7 +10,7 @@ import torch
 
 import lit_rl
 from lit_rl import UsageError
-from lit_rl.datamodules.store import cached
+from lit_rl.datamodules.serving.store import cached
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rl import Sampling
 from lit_rl.models.kernels import in_panels
-from lit_rl.models.prepared import PreparedWeights
+from lit_rl.sampling.prepared import PreparedWeights
 from lit_rl.sampling.sampler import Sampler
 from tests import tiny
 from tests.sampling.test_slots import EXPERTS, assert_plain, built, rows_of
@@ -44,7 +44,7 @@ def sampled(module, length=4):
     ],
 )
 def test_lora_is_folded_in_and_taken_out_again(family, lora, monkeypatch):
-    monkeypatch.setattr("lit_rl.models.prepared.suits_panels", lambda weight: len(weight) > 32)
+    monkeypatch.setattr("lit_rl.sampling.prepared.suits_panels", lambda weight: len(weight) > 32)
     module = adapted(built(family, **EXPERTS) if family == "mixtral" else tiny.model(family), lora=lora)
     weights = {name: value.clone() for name, value in module.policy.state_dict().items()}
     forwards = [vars(layer).get("forward") for layer in module.modules()]
@@ -59,7 +59,7 @@ def test_lora_is_folded_in_and_taken_out_again(family, lora, monkeypatch):
 
 @pytest.mark.parametrize(("settings", "room"), [({"dtype": "bfloat16"}, 2**32), ({}, 9000)])
 def test_lora_stays_apart_from_narrow_weights_and_where_room_is_short(settings, room, monkeypatch):
-    monkeypatch.setattr("lit_rl.models.prepared.ROOM", room)
+    monkeypatch.setattr("lit_rl.sampling.prepared.ROOM", room)
     module = adapted(tiny.model("llama"), **settings)
     completions = sampled(module)
     again = module.policy.token_stats(completions, module.policy(completions)).log_probs

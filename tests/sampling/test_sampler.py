@@ -137,7 +137,7 @@ def test_finished_rows_leave_the_batch():
 
 def test_the_accelerators_sparse_checks_give_the_same_samples(monkeypatch):
     expected = tiny.module("RLOO", sampling=Sampling(40)).rollout(tiny.PROMPTS)
-    monkeypatch.setattr("lit_rl.models.slot_decoding.CPU_CHECK_INTERVAL", 16)
+    monkeypatch.setattr("lit_rl.sampling.slot_decoding.CPU_CHECK_INTERVAL", 16)
     rollout = tiny.module("RLOO", sampling=Sampling(40)).rollout(tiny.PROMPTS)
     assert tiny.unpadded(rollout) == tiny.unpadded(expected)
     assert torch.equal(rollout.finished, expected.finished)

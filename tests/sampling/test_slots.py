@@ -11,10 +11,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rl import Sampling
-from lit_rl.models.slot_decoding import SlotDecoding
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.responses import Responses
 from lit_rl.sampling.sampler import Sampler
+from lit_rl.sampling.slot_decoding import SlotDecoding
+from lit_rl.sampling.slots import takes_slots
 from lit_rl.types import Rows, padded
 from tests import tiny
 
@@ -42,14 +43,14 @@ def assert_plain(model, completions):
 def fed(module):
     """A list that gains the shape of the ids in each pass, from now on."""
     shapes = []
-    assert module.policy.shortcuts.slots
+    assert takes_slots(module.policy)
     module.policy.core.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
     return shapes
 
 
 @pytest.mark.parametrize(("family", "interval"), [("gpt2", 1), ("mistral", 4), ("bloom", 1)])
 def test_a_row_has_the_same_tokens_in_any_slot(family, interval, monkeypatch):
-    monkeypatch.setattr("lit_rl.models.slot_decoding.CPU_CHECK_INTERVAL", interval)
+    monkeypatch.setattr("lit_rl.sampling.slot_decoding.CPU_CHECK_INTERVAL", interval)
     module = tiny.module("SFT", family)
     histories, limits = [[4, 5, 6]] * 4 + [[7]] * 2 + [[8, 9, 4, 5, 6]], [12, 1, 3, 9, 2, 7, 12]
     sampling = Sampling(12, min_new_tokens=2, no_repeat_ngram_size=2, top_k=4, stop=["ab", "e"])
@@ -98,7 +99,7 @@ def test_a_later_turn_feeds_only_what_is_new():
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
 def test_a_row_that_has_filled_the_context_waits_for_the_others(family, monkeypatch):
-    monkeypatch.setattr("lit_rl.models.slot_decoding.CPU_CHECK_INTERVAL", 8)
+    monkeypatch.setattr("lit_rl.sampling.slot_decoding.CPU_CHECK_INTERVAL", 8)
     module = tiny.module("SFT", source=tiny.model(family, n_positions=12))
     prompts = rows_of([[4] * 10] + [[5]] * 8, limits=[2] + [11] * 8)
     completions = Sampler(module.policy, module.codec).sample(prompts, Sampling(min_new_tokens=11), [[0]] * 9)
@@ -115,7 +116,7 @@ def test_a_row_that_has_filled_the_context_waits_for_the_others(family, monkeypa
 )
 def test_caps_sinks_and_windows_are_kept(family, settings):
     module = tiny.module("SFT", source=built(family, **settings))
-    assert module.policy.shortcuts.slots
+    assert takes_slots(module.policy)
     sample = Sampler(module.policy, module.codec).sample
     assert_plain(built(family, **settings), sample(rows_of([[4] * 8, [5]]), Sampling(9, 9), [[0], [1]]))
 
@@ -177,9 +178,9 @@ def listed(argument):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_host_waits_only_at_the_checks(family, monkeypatch):
-    monkeypatch.setattr("lit_rl.models.slot_decoding.CPU_CHECK_INTERVAL", 100)
+    monkeypatch.setattr("lit_rl.sampling.slot_decoding.CPU_CHECK_INTERVAL", 100)
     module, counts = tiny.module("SFT", family), []
-    assert module.policy.shortcuts.slots
+    assert takes_slots(module.policy)
     for length in (2, 12):
         with Waits() as waits:
             sampling = Sampling(length, length, top_p=0.9)
@@ -196,11 +197,11 @@ def test_the_fixed_shapes_of_graphs_change_no_token(monkeypatch):
         frozen.stores, hidden = list(frozen.stores), frozen.step(inputs)
         return SimpleNamespace(replay=lambda: hidden.copy_(frozen.step(inputs))), hidden
 
-    monkeypatch.setattr("lit_rl.models.graphs.Graphs._capture", capture)
-    monkeypatch.setattr("lit_rl.models.graphs._side_stream", nullcontext)
-    monkeypatch.setattr("lit_rl.models.graphs._no_waiting", nullcontext)
+    monkeypatch.setattr("lit_rl.sampling.graphs.Graphs._capture", capture)
+    monkeypatch.setattr("lit_rl.sampling.graphs._side_stream", nullcontext)
+    monkeypatch.setattr("lit_rl.sampling.graphs._no_waiting", nullcontext)
     monkeypatch.setattr("lit_rl.sampling.sampler.replays", lambda _: True)
-    monkeypatch.setattr("lit_rl.models.slot_decoding.CPU_CHECK_INTERVAL", 3)
+    monkeypatch.setattr("lit_rl.sampling.slot_decoding.CPU_CHECK_INTERVAL", 3)
     module, histories = tiny.module("SFT"), [[4], [5, 6], [7], [8] * 5]
     sampler = Sampler(module.policy, module.codec, cuda_graphs=True)
     with sampler.session(turns=True):

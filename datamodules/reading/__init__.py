@@ -1,0 +1,1 @@
+"""From a file, a data set or a list to `Example`s."""

@@ -1,0 +1,219 @@
+"""From a row in any of the usual layouts to an `Example`."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from lit_rl.errors import UsageError, require
+from lit_rl.text.example import Example
+from lit_rl.text.messages import decoded, read_messages, read_template_columns, split_reply_start
+
+_CHATS = ("messages", "dialogue")
+_SETTINGS = ("system", "tools", "chat_template_kwargs")
+COLUMNS = (
+    *_CHATS,
+    "conversations",
+    "prompt",
+    "completion",
+    "text",
+    "chosen",
+    "rejected",
+    "reward",
+    "label",
+    *_SETTINGS,
+)
+# A cell that spells out messages. Any other JSON may be the very text that a model should write.
+_SPELT_MESSAGES = re.compile(
+    r"""(?s)[\s\[]*\{(?=.*["'](role|from)["']\s*:\s*["'](user|assistant|human|gpt)["'])"""
+    r"""(?=.*["'](content|value|tool_calls)["']\s*:)"""
+)
+_PROMPT_NAMES = ("question", "query", "input", "problem", "context", "history", "conversation")
+_BOOKKEEPING = re.compile(r"(^|_)(id|idx|index|source|subset|split|category|model|score|rating)($|_)")
+
+
+def parse_row(row: Any, bare_prompts: bool) -> Example:
+    """A bare string is a prompt if `bare_prompts`, and otherwise an output that follows a start token."""
+    if isinstance(row, str):
+        return Example([row] if bare_prompts else ["", row])
+    if isinstance(row, list | tuple):
+        return Example(_turns(row, "the row"))
+    if not isinstance(row, Mapping):
+        raise UsageError(f"A row must be text, a list of turns or a dict, but is {row!r:.200}.")
+    given = {name.lower(): value for name, value in row.items() if value is not None}
+    if "conversations" in given and not given.keys() & {"prompt", "text", *_CHATS}:  # ShareGPT
+        given["messages"] = given["conversations"]
+    example = _layout(given | _alpaca(given), bare_prompts)
+    example.score = given.get("reward", given.get("label"))
+    example.columns = {name: value for name, value in row.items() if name != "prompt"}
+    if example.is_chat:
+        example.columns = read_template_columns(example.columns)
+        example = example.as_chat()  # for the `system` column
+    return example
+
+
+def text(value: Any, name: str) -> str:
+    require(isinstance(value, str), f"`{name}` must be text, but is {value!r}. Put it in quotes.")
+    return value
+
+
+def number(value: Any, name: str = "The score") -> float:
+    """A finite number, which a table's cell holds as text."""
+    require(value not in (None, ""), f"{name} is missing. Give every row a number in its `reward` column.")
+    try:
+        result = float({"true": 1, "false": 0}.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        result = math.nan
+    require(math.isfinite(result), f"{name} must be a number such as 0.5, but is {value!r}.")
+    return result
+
+
+def _layout(given: dict[str, Any], bare_prompts: bool) -> Example:
+    prompt = _text_or_turns(given["prompt"], "prompt") if "prompt" in given else None
+    prompt = [prompt] if isinstance(prompt, str) else prompt
+    name = next((name for name in _CHATS if given.get(name, "") != ""), None)
+    if given.get("chosen", "") != "" or given.get("rejected", "") != "" or {"chosen", "rejected"} <= set(given):
+        return _pair(prompt, name, given)
+    if name is not None:
+        chat = Example(_turns(given[name], f"`{name}`"))
+        if prompt and chat.is_chat and not any(turn["role"] == "user" for turn in chat.turns):
+            return _exchange(prompt, chat.turns, name)
+        if chat.reply is not None or "completion" not in given:
+            return chat
+        prompt = chat.turns
+    if "completion" in given:
+        if prompt is None:
+            raise UsageError(
+                "There is a `completion` but no `prompt`. Say which column it is, as in "
+                "columns={'prompt': 'question'}, or call the completion `text` to train on it alone."
+            )
+        return _exchange(prompt, _text_or_turns(given["completion"], "completion"), "completion")
+    if "text" in given and (prompt is None or not bare_prompts):
+        whole = text(given["text"], "text")
+        require(
+            prompt is None or (isinstance(prompt[0], str) and whole.startswith("".join(prompt))),
+            "There is a `prompt`, and a `text` that does not start with it. If the text is the reply, set "
+            "columns={'completion': 'text'}. To train on the text alone, remove the `prompt` column.",
+        )
+        return Example(["", whole])
+    if prompt is None:
+        raise UsageError(
+            f"There is no `prompt`, `text`, `messages`, `dialogue` or `chosen` among the filled columns: "
+            f"{', '.join(given)}. Say which is which, as in columns={{'prompt': 'question'}} or "
+            "--data.columns.prompt question. If those are not column names, make the header the file's first line."
+        )
+    if bare_prompts and isinstance(prompt[0], dict):
+        prompt, start = split_reply_start(prompt)
+        return Example(prompt, reply_start=start)
+    return Example(prompt)
+
+
+def _alpaca(given: dict[str, Any]) -> dict[str, Any]:
+    """The `prompt` and `completion` of a row with an `instruction`, unless other columns already hold them."""
+    instruction = given.get("instruction")
+    if instruction is None or (given.keys() & {"prompt", "text", *_CHATS} and given.get("prompt") != instruction):
+        return {}
+    parts = [text(given[name], name) for name in ("instruction", "input", "context") if name in given]
+    history = decoded(given.get("history") or [], "`history`")
+    require(
+        isinstance(history, list) and all(np.shape(pair) == (2,) for pair in history),
+        "`history` must be a list of [instruction, output] pairs.",
+    )
+    earlier = [text(turn, "history") for pair in history for turn in pair]
+    outputs = [given[name] for name in ("output", "response") if isinstance(given.get(name), str)]
+    reply = given.get("completion", next(iter(outputs), None))
+    prompt = [*earlier, "\n\n".join(part for part in parts if part.strip())]
+    return {"prompt": prompt} | ({} if reply is None else {"completion": reply})
+
+
+def _text_or_turns(value: Any, name: str) -> str | list[Any]:
+    if isinstance(value, list | tuple | Mapping) or (isinstance(value, str) and _SPELT_MESSAGES.match(value)):
+        return _turns(value, f"`{name}`")
+    return text(value, name)
+
+
+def _turns(value: Any, name: str) -> list[Any]:
+    value = decoded(value, f"{name} must be a list of turns, but")
+    value = [value] if isinstance(value, Mapping) else value
+    require(isinstance(value, list | tuple) and value, f"{name} must be a list of turns, in JSON if in a table.")
+    return list(value) if all(isinstance(turn, str) for turn in value) else read_messages(value, name)
+
+
+def _exchange(prompt: list[Any], reply: str | list[Any], name: str) -> Example:
+    """A prompt and what follows it. Some data sets repeat the prompt, or its end, at the start of the replies."""
+    plain = isinstance(prompt[0], str)
+    if isinstance(reply, str):
+        if plain:
+            return Example([*prompt, reply])
+        reply = [{"role": "assistant", "content": reply}]
+    require(isinstance(reply[0], dict), f"`{name}` must be one text, or messages, but is a list of texts.")
+    roles = [message["role"] for message in reply]
+    if prompt == [""] or (plain and "user" in roles):
+        return Example(reply)
+    context = Example(prompt).as_chat().turns if plain else prompt
+    if repeated := next((n for n in range(len(reply) - 1, 0, -1) if context[-n:] == reply[:n]), 0):
+        return Example([*context, *reply[repeated:]])
+    if roles[0] != "assistant":
+        # After a prompt that still awaits its reply, a chat of its own can only be that prompt written again.
+        is_whole = reply[0] == context[0] or ("user" in roles and context[-1]["role"] == "user")
+        return Example(reply if is_whole else [*context, *reply])
+    context, start = split_reply_start(context)
+    require(
+        len(reply) == 1 or not start,
+        f"`prompt` ends with the start of a reply, so `{name}` must be the one message that continues it.",
+    )
+    return Example([*context, *reply], reply_start=start)
+
+
+def _pair(prompt: list[Any] | None, chat: str | None, given: dict[str, Any]) -> Example:
+    require("chosen" in given and "rejected" in given, "A pair needs both `chosen` and `rejected`.")
+    chosen, rejected = (_text_or_turns(given[name], name) for name in ("chosen", "rejected"))
+    if chat and prompt in (None, [""]) and (isinstance(chosen, str) or len(chosen) == 1):
+        earlier = Example(_turns(given[chat], f"`{chat}`"))
+        prompt = earlier.context
+        require(
+            earlier.reply in (None, *(r if isinstance(r, str) else Example(r).reply for r in (chosen, rejected))),
+            f"`{chat}` ends with a reply that is neither `chosen` nor `rejected`. Remove that reply.",
+        )
+    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
+        return _transcripts(chosen, rejected, given)
+    good, bad = _exchange(prompt or [""], chosen, "chosen"), _exchange(prompt or [""], rejected, "rejected")
+    require(
+        good.reply is not None and bad.reply is not None and good.prompt == bad.prompt,
+        "`chosen` and `rejected` must end with a reply, and differ in that reply alone. End both at the first reply "
+        "in which they differ.",
+    )
+    if not good.context:
+        raise _no_prompt([name for name in given if name not in COLUMNS])
+    is_text = not bad.is_chat or bad.turns[-1].keys() == {"role", "content"}
+    return replace(good, rejected=bad.reply if is_text else bad.turns[-1])
+
+
+def _transcripts(chosen: str, rejected: str, given: dict[str, Any]) -> Example:
+    """The prompt ends after the last "Speaker:" that two whole transcripts share, or else the last word."""
+    shared = commonprefix([chosen, rejected])
+    speaker = re.match(r"(?s).*\n\w+:", shared)
+    unread = [
+        name
+        for name, value in given.items()
+        if name not in COLUMNS
+        and (name in _PROMPT_NAMES or not (speaker or _BOOKKEEPING.search(name)))
+        and (isinstance(value, list) or (isinstance(value, str) and value.strip() not in shared))
+    ]
+    if unread:
+        raise _no_prompt(unread)
+    cue = speaker or re.match(r"(?s).*\S(?=\s)", shared)
+    end = cue.end() if cue else 0
+    return Example([chosen[:end], chosen[end:]], rejected=rejected[end:])
+
+
+def _no_prompt(others: list[str]) -> UsageError:
+    name = next((name for name in (*_PROMPT_NAMES, *others) if name in others), "question")
+    return UsageError(
+        f"The pair has no `prompt`. Say which column it is, as in columns={{'prompt': {name!r}}}. If `chosen` and "
+        "`rejected` each start with the prompt, remove the other columns of text."
+    )

@@ -1,0 +1,1 @@
+"""From `Example`s to tokens, and from those to each rank's batches."""

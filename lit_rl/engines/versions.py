@@ -1,0 +1,128 @@
+"""The two ways to sample from the policy as it was at some step: a copy in this process, or an engine's servers.
+
+`publish` takes the weights as they are now. It returns their sampler, and a `switch` to be run before it samples.
+"""
+
+import copy
+import shutil
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch import nn
+
+from lit_rl.engines.publishing import current_weights, published_names, write_weights
+from lit_rl.engines.remote_sampler import EngineSampler
+from lit_rl.engines.startup import check_features, check_log_probs, check_tokenizers
+from lit_rl.errors import EngineError, require
+from lit_rl.models.adapters import is_adapted
+from lit_rl.models.load import resolve_dtype
+from lit_rl.rollouts.engine import VERSION_PREFIX, Engine, Weights
+from lit_rl.runs.fsdp import FSDP2Strategy
+from lit_rl.runs.ranks import on_first_rank
+from lit_rl.sampling.sampler import Sampler
+from lit_rl.sampling.slots import takes_slots
+
+Switch = Callable[[], None]
+
+
+class Snapshots:
+    """The built-in sampler on a copy of the policy, which holds only the weights that train."""
+
+    def __init__(self, module: Any) -> None:
+        require(
+            not isinstance(module.trainer.strategy, FSDP2Strategy),
+            "A sharded model cannot sample while it trains. Give an `engine`, set max_lag to 0, or use strategy='ddp'.",
+        )
+        self.module = module
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first step, when the policy is on its device."""
+        policy = self.module.policy
+        takes_slots(policy)  # A trial changes PyTorch's settings for all threads, so it is made on this one.
+        shared: dict[int, Any] = {id(policy.lost): policy.lost, id(policy.shortcuts): policy.shortcuts}
+        shared |= {id(p): nn.Parameter(p.data, False) for p in policy.parameters()}
+        shared |= {id(layer): layer for layer in policy.modules() if hasattr(layer, "quant_state")}
+        # A CUDA graph cannot be captured while another thread uses the device.
+        return Sampler(
+            copy.deepcopy(policy, shared), self.module.codec, self.module.active_sampler.slots, cuda_graphs=False
+        )
+
+    def publish(self) -> tuple[Sampler, Switch]:
+        weights = {name: p.detach().clone() for name, p in self.module.policy.named_parameters() if p.requires_grad}
+
+        def switch() -> None:
+            for name, value in weights.items():
+                self.sampler.policy.get_parameter(name).data = value
+
+        return self.sampler, switch
+
+    def close(self) -> None:
+        """There is nothing to tidy."""
+
+
+class Servers:
+    """An engine that all ranks share. The first rank writes the weights, and the last to finish sampling loads them."""
+
+    def __init__(self, module: Any, engine: Engine, stopping: threading.Event) -> None:
+        check_features(
+            engine, module.policy, module.codec, sampling=module.sampling, eval_sampling=module.eval_sampling
+        )
+        self.module, self.engine, self.stopping = module, engine, stopping
+        self.trainer = module.trainer
+        root = Path(engine.folder or self.trainer.default_root_dir).expanduser().resolve()
+        self.folder = on_first_rank(self.trainer, lambda: root / f"{VERSION_PREFIX}{uuid.uuid4().hex[:12]}")
+        self.names, self.published = published_names(module.policy), 0
+
+    def publish(self) -> tuple[EngineSampler, Switch]:
+        """All ranks must call it. The first time, it also compares the servers with the policy."""
+        policy, number = self.module.policy, self.published
+        weights = Weights(self.folder / str(number), f"{self.folder.name}-{number}", is_adapted(policy.model))
+        state = {}
+        if policy.sharded or self.trainer.is_global_zero:
+            state = current_weights(policy, self.names, resolve_dtype(self.engine.dtype), self.trainer.is_global_zero)
+        sampler = EngineSampler(self.engine, self.module.codec, weights, self.stopping)
+
+        def write() -> None:
+            try:
+                write_weights(policy, state, weights.folder)
+            except (OSError, SafetensorError) as error:
+                mend = "Make room, or give the engine another `folder`."
+                raise EngineError(f"The weights cannot be written to {weights.folder}. {mend} ({error})") from error
+            if number == 0:
+                check_tokenizers(sampler)  # First, as another model's server may not survive our weights.
+                sampler.load()
+                check_log_probs(sampler, policy)
+
+        def switch() -> None:
+            self._once_all_are_idle(weights.version, sampler.load)
+            if self.trainer.is_global_zero:
+                shutil.rmtree(self.folder / str(number - 1), ignore_errors=True)
+
+        on_first_rank(self.trainer, write)
+        self.published += 1
+        return sampler, switch if number else lambda: None
+
+    def _once_all_are_idle(self, name: str, action: Switch) -> None:
+        """The ranks meet in their store. A collective could not be given up, and would tangle with training's."""
+        if self.trainer.world_size == 1:
+            return action()
+        assert dist.group.WORLD is not None
+        store = dist.group.WORLD.get_group_store()
+        if store.add(name, 1) == self.trainer.world_size:
+            action()
+            store.add(name, 1)
+        while store.add(name, 0) <= self.trainer.world_size:
+            if self.stopping.wait(0.005):
+                raise CancelledError
+
+    def close(self) -> None:
+        if self.trainer.is_global_zero:
+            shutil.rmtree(self.folder, ignore_errors=True)

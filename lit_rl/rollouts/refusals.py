@@ -1,0 +1,56 @@
+"""Settings and chat templates with which episodes cannot work, refused before anything is trained."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lit_rl.errors import require, require_at_least, require_positive
+from lit_rl.rollouts.environments import Factory, Rules
+from lit_rl.rollouts.tools import Toolbox
+from lit_rl.text.codec import Codec
+from lit_rl.text.replies import read_reply
+from lit_rl.types import Example
+
+Environments = Factory | Mapping[str, Factory] | None
+
+
+def make_rules(
+    environment: Environments,
+    environment_factory: Environments,
+    tools: Sequence[Callable[..., Any]] | Callable[..., Any] | None,
+    tool_timeout: float | None,
+    max_turns: int,
+    max_episode_tokens: int | None,
+) -> Rules:
+    """The rules that an online algorithm's arguments come to."""
+    require_at_least(1, max_turns=max_turns, max_episode_tokens=max_episode_tokens)
+    require_positive(tool_timeout=tool_timeout)
+    require(environment is None or environment_factory is None, "Give environment or environment_factory, not both.")
+    tools = [tools] if callable(tools) else tools
+    factory = environment_factory if environment is None else environment
+    if factory is None and not tools:
+        require(max_episode_tokens is None, "max_episode_tokens needs an `environment` or `tools`. Remove it.")
+        return Rules()
+    toolbox = Toolbox(tools or (), tool_timeout)
+    return Rules(factory, toolbox, max_turns, max_episode_tokens, methods_are_tools=environment_factory is not None)
+
+
+def check_chat(codec: Codec, schemas: list[dict[str, Any]], steps: bool) -> None:
+    """The template must be able to append each kind of observation, and its own tool calls must be readable."""
+    columns, stop = {"tools": schemas} if schemas else {}, (codec.stop_ids or [0])[0]
+    if steps:
+        codec.observation_ids([{"role": "user", "content": "Go on."}], stop, columns)
+    if not schemas:
+        return
+    name = schemas[0]["function"]["name"]
+    codec.observation_ids([{"role": "tool", "name": name, "content": "7"}], stop, columns)
+    question = [{"role": "user", "content": "Go on."}]
+    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {}}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    prompt, reply = codec.last_exchange(Example([*question, answer], columns=columns))
+    _, calls = read_reply(codec.tokenizer, codec.decode(reply), reply, prompt, schemas)
+    require(
+        [(found.name, found.problem) for found in calls] == [(name, None)],
+        f"This chat template writes a tool call as {codec.decode(reply)!r:.200}, which lit_rl cannot read. Set the "
+        "tokenizer's `response_template`, as trl.chat_template_utils.add_response_schema does for many models, or "
+        "use chat_template='chatml_tools'.",
+    )

@@ -1,0 +1,269 @@
+"""Between text and a policy's token ids.
+
+Chats follow one rule: a reply's trained tokens are those that the model would have to produce after the
+generation prompt, up to and including its stop token.
+"""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Protocol, Self
+
+from lit_rl.errors import UsageError, require
+from lit_rl.internals import sanitises_chats
+from lit_rl.text.example import Example, Prompt
+from lit_rl.text.messages import Message, read_messages, split_reply_start
+from lit_rl.text.template import QUESTION, Template
+from lit_rl.text.turns import between_replies, continued, reply_text
+
+FRAMING = ("add_special_tokens", "prompt_template", "as_chat", "system_prompt")
+_BREAK = "Qz7break7zQ"  # Put inside a text that spells a control token, where it is cut before it is tokenised.
+
+Columns = Mapping[str, Any] | None  # a row's, of which a chat uses `tools` and `chat_template_kwargs`
+Dialogue = list[list[int]]  # ids that alternate prompt, output, prompt, output
+
+
+class Model(Protocol):
+    """What a codec must know of the model that it tokenises for."""
+
+    has_encoder: bool
+    vocabulary: int
+    stop_ids: list[int]
+
+
+class Codec:
+    """Tokenises prompts as plain inference would, and dialogues turn by turn."""
+
+    def __init__(self, tokenizer: Any, policy: Model, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.chat_template_kwargs = dict(chat_template_kwargs or {})
+        self.tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas that every chat lists
+        # How a plain prompt is framed. A fit takes these from its data, and checkpoints and exports keep them.
+        self.add_special_tokens = True
+        self.prompt_template = "{prompt}"
+        self.as_chat = False
+        self.system_prompt: str | None = None
+        self.has_encoder, self.vocabulary = policy.has_encoder, policy.vocabulary
+        eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.stop_ids: list[int] = list(dict.fromkeys(eos + policy.stop_ids))
+        self.special_ids = frozenset(tokenizer.all_special_ids)
+        self._unspoken = {tokenizer.bos_token_id, tokenizer.pad_token_id, *self.stop_ids}
+        self._adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        starts = [tokenizer.bos_token_id, *self.stop_ids, tokenizer.pad_token_id]
+        self.start_ids = [token for token in starts if token is not None][:1]
+
+    def framed(self, **changes: Any) -> Self:
+        """A copy with other `tools`, `chat_template_kwargs` or settings of `FRAMING`."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def settings(self) -> list[Any]:
+        """Whatever decides its ids, other than the tokenizer."""
+        names = (*FRAMING, "tools", "chat_template_kwargs", "has_encoder", "vocabulary", "stop_ids", "start_ids")
+        return [getattr(self, name) for name in names]
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        if ids and max(ids) >= self.vocabulary:
+            raise UsageError(
+                f"The tokenizer gives id {max(ids)}, but the model has {self.vocabulary} embeddings. "
+                "Use the model's own tokenizer, or resize its embeddings."
+            )
+        return ids
+
+    def like_training(self, prompt: Prompt) -> Prompt:
+        """A caller's prompt, as a chat if the training rows were made into chats."""
+        turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
+        if any(isinstance(t, dict) and (t.get("tool_calls") or not isinstance(t.get("content"), str)) for t in turns):
+            prompt = turns = read_messages(turns, "the prompt")
+        return Example(turns).as_chat(self.system_prompt).turns if self.as_chat or self.tools else prompt
+
+    def prompt_ids(self, prompt: Prompt, columns: Columns = None) -> list[int]:
+        """A string, alternating turns that end with a prompt, or messages. A last assistant message is continued."""
+        turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
+        if isinstance(turns[0], dict):
+            return self._chat_prompt(turns, columns)[1]
+        if self.has_encoder:
+            turns = ["".join(turns)]
+        return [token for part in self._plain_segments(turns) for token in part]
+
+    def reply_ids(self, prompt: Prompt, reply: str, columns: Columns = None) -> list[int]:
+        """The ids of `reply` where it follows `prompt`, with no stop token."""
+        turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
+        if isinstance(turns[0], dict):
+            return self._continuation(self._chat_prompt(turns, columns)[0], reply)
+        return self._plain_segments([*turns, reply])[-1]
+
+    def last_exchange(self, example: Example, stop: bool = True) -> Dialogue:
+        """The ids of all that comes before an example's last output, and those of that output."""
+        if example.is_chat:
+            template = self._template(example.columns)
+            template.check(example.turns)
+            return self._exchange(template, example.turns, stop, example.reply_start)
+        return [self.prompt_ids(example.context), self.dialogues(example, stop)[0][-1]]
+
+    def dialogues(self, example: Example, stop: bool = True) -> list[Dialogue]:
+        """The sequences that train each of an example's outputs once. With `stop`, the last ends in a stop token.
+
+        A chat is one sequence for as long as each prompt extends the ids so far. Where the template rewrites
+        what came before, as by dropping old reasoning, a new sequence starts.
+        """
+        turns = example.turns
+        if not example.is_chat:
+            *context, output = self._plain_segments(turns)
+            stopped = not stop or (output and output[-1] in self.stop_ids)
+            return [[*context, output if stopped else output + self.stop_ids[:1]]]
+        template = self._template(example.columns)
+        template.check(turns)
+        dialogues: list[Dialogue] = []
+        so_far: list[int] = []
+        for i in trained_replies(turns):
+            last = i + 1 == len(turns)
+            try:
+                prompt, output = self._exchange(template, turns[: i + 1], stop or not last, example.reply_start * last)
+            except UsageError:
+                if last or any(turn["role"] == "user" for turn in turns[:i]):
+                    raise
+                continue  # Some templates have no generation prompt for a greeting, which is then only context.
+            if so_far and prompt[: len(so_far)] == so_far and not self.has_encoder:
+                dialogues[-1] += [prompt[len(so_far) :], output]
+            else:
+                dialogues.append([prompt, output])
+            so_far = prompt + output
+        return dialogues
+
+    def observation_ids(self, observation: str | list[Message], last_token: int, columns: Columns = None) -> list[int]:
+        """The ids to append after a sampled turn that ended with `last_token`.
+
+        A string is appended as it is. Messages come after whatever of the reply's terminator the model did not
+        sample, and before the next generation prompt. An observation's text never becomes a control token.
+        """
+        if isinstance(observation, str):
+            return self._encode_broken(self._broken(observation))
+        messages = [
+            {key: self._broken(value) if isinstance(value, str) else value for key, value in message.items()}
+            for message in read_messages(observation, "the observation")
+        ]
+        text, ending = between_replies(self._template(columns), messages, self._stop_texts)
+        ids = self._encode_broken(text)
+        # Where a reply has no end of its own, it stops at the token that opens the next message.
+        terminator = ids[: max(len(self._encode_broken(ending.rstrip())), 1)]
+        if last_token in terminator and (last_token in self.stop_ids or last_token in self._controls.values()):
+            return ids[ids.index(last_token) + 1 :]
+        return ids
+
+    def decode(self, ids: list[int], continues_text: bool = False) -> str:
+        """The text without BOS, padding or stop tokens. Other special tokens, such as added tags, are kept."""
+        ids = [token for token in ids if token not in self._unspoken]
+        text = self.tokenizer.decode(ids)
+        # SentencePiece drops the space before a first word, which would glue it to the prompt's last.
+        if continues_text and ids and not self.has_encoder and not text.startswith(" "):
+            return " " * (self.tokenizer.convert_ids_to_tokens(ids[0]) or "").startswith("▁") + text
+        return text
+
+    def _opening(self, text: str, special: bool) -> list[int]:
+        ids = self.encode(text, special) or self.start_ids
+        require(ids, "The prompt is empty, and the tokenizer has no BOS, EOS or pad token to start from.")
+        return list(ids)
+
+    def _plain_segments(self, turns: Sequence[str]) -> list[list[int]]:
+        bos, eos = self.tokenizer.bos_token or "", self.tokenizer.eos_token or ""
+        if self.add_special_tokens and self._adds_bos:
+            bos = ""
+        first = self.prompt_template.format(prompt=turns[0], bos=bos, eos=eos)
+        later = [self._continuation(before, text) for before, text in pairwise([first, *turns[1:]])]
+        return [self._opening(first, self.add_special_tokens), *later]
+
+    def _continuation(self, before: str, text: str) -> list[int]:
+        """The ids that `text` has after `before`, unless a token would straddle the boundary."""
+        if self.has_encoder:
+            return self.encode(text)
+        before = before[-64:]
+        alone, head, joined = self.encode(text), self.encode(before), self.encode(before + text)
+        tail = joined[len(head) :]
+        if tail == alone or joined[: len(head)] != head:
+            return alone
+        same_text = self.tokenizer.decode(tail).strip() == self.tokenizer.decode(alone).strip()
+        return tail if same_text else alone
+
+    def _template(self, columns: Columns) -> Template:
+        return Template(self.tokenizer, self.tools, self.chat_template_kwargs).for_row(columns)
+
+    def _cue(self, template: Template, context: list[Message]) -> tuple[str, list[int]]:
+        """The context and the generation prompt, as text and as ids."""
+        text = template.render(context, cue=True)
+        if sanitises_chats(self.tokenizer):
+            return text, template.render(context, cue=True, tokenize=True)
+        return text, self._opening(text, special=False)
+
+    def _chat_prompt(self, messages: list[Message], columns: Columns) -> tuple[str, list[int]]:
+        template = self._template(columns)
+        template.check(messages)
+        context, start = split_reply_start(messages)
+        if not start:
+            return self._cue(template, context)
+        text = continued(template, context, start, {"role": "assistant"})[0]
+        return text, self._opening(text, special=False)
+
+    def _exchange(self, template: Template, messages: list[Message], stop: bool, start: str) -> Dialogue:
+        """The prompt of the last message, and what the model would have to produce after it."""
+        *context, reply = messages
+        require(context, "The chat is one assistant message, with nothing to reply to. Add a user message.")
+        if start:
+            cue, text = continued(template, context, start, reply)
+            prompt = self._opening(cue, special=False)
+        else:
+            cue, prompt = self._cue(template, context)
+            text = reply_text(template, context, cue, reply)
+        ids = self._continuation(cue, re.sub(r"(?<=[>\]])\s+\Z", "", text))
+        stops = [i for i, token in enumerate(ids) if token in self.stop_ids]
+        if len(stops) <= sum(map(str(reply).count, self._stop_texts)):  # Any that it has are its own text.
+            return [prompt, ids + self._stop_after(template, reply) if stop else ids]
+        while len(stops) > 1 and not self.tokenizer.decode(ids[stops[-2] + 1 : stops[-1]]).strip():
+            stops.pop()  # The model ends at the first of several stop tokens in a row.
+        return [prompt, ids[: stops[-1] + 1]]
+
+    def _stop_after(self, template: Template, reply: Message) -> list[int]:
+        """For a reply that is rendered with no stop token: the next message's first token if that is one, or EOS."""
+        following = QUESTION | ({"role": "tool"} if reply.get("tool_calls") else {})
+        try:
+            text, ending = between_replies(template, [following], self._stop_texts)
+        except UsageError:
+            return self.stop_ids[:1]
+        first = self.encode(text.removeprefix(ending))[:1]
+        return first if set(first) & set(self.stop_ids) else self.stop_ids[:1]
+
+    @property
+    def _stop_texts(self) -> list[str]:
+        return [text for token in self.stop_ids if (text := self.tokenizer.decode([token]))]
+
+    @cached_property
+    def _controls(self) -> dict[str, int]:
+        """Special tokens, and added tokens that are tags. Added words and spaces are ordinary text."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {t.content: i for i, t in added if t.special or re.fullmatch(r"\s*[<\[].+[>\]]\s*", t.content)}
+
+    @cached_property
+    def _control_starts(self) -> re.Pattern[str]:
+        spelt = "|".join(re.escape(text) for text in self._controls if len(text) > 1)
+        return re.compile(f"(?s)(?={spelt or '(?!)'}).")
+
+    def _broken(self, text: str) -> str:
+        return self._control_starts.sub(rf"\g<0>{_BREAK}", text)
+
+    def _encode_broken(self, text: str) -> list[int]:
+        """The ids of a text that follows other text, so that no tokenizer puts a space in front of it."""
+        return [token for piece in text.split(_BREAK) for token in self._continuation("\n", piece)]
+
+
+def trained_replies(messages: Sequence[Message]) -> list[int]:
+    """The places of the assistant's messages, but for one that opens the chat and those with a `weight` of 0."""
+    for place, message in enumerate(messages, 1):
+        weight = message.get("weight", 1)
+        require(weight in (0, 1), f"Message {place} has the weight {weight!r}. Use 0 for context, or 1 to train on it.")
+    return [
+        i for i, message in enumerate(messages) if i and message["role"] == "assistant" and message.get("weight", 1)
+    ]

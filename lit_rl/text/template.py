@@ -1,0 +1,147 @@
+"""A tokenizer's chat template, and what it silently leaves out of a chat."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lit_rl.errors import UsageError, require
+from lit_rl.internals import under_both_names
+from lit_rl.text.messages import Message
+
+# Stands in for a text, to show where a template puts that text. No template trims or escapes it.
+MARK = "Qz7mark7zQ"
+QUESTION: Message = {"role": "user", "content": "?"}
+REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes these keys for one another
+OTHER_TEMPLATE = "Use a model whose template shows them, or set chat_template='chatml_tools' on the module"
+
+
+def schema(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+    function = {"name": name, "description": "x", "parameters": parameters}
+    return {"type": "function", "function": function, **function}  # Templates read one form or the other.
+
+
+def calling(*names: str, content: str = "", argument: str = "x") -> Message:
+    """A stand-in reply that calls these tools."""
+    calls = [
+        {"type": "function", "id": f"call{i:05}", "function": {"name": name, "arguments": {"x": argument}}}
+        for i, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+RESULT: Message = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": MARK}
+# For each thing that a chat may hold, a stand-in chat in which that thing is the mark.
+PROBES: dict[str, list[Message]] = {
+    "`tools`": [QUESTION],
+    "tool calls": [QUESTION, calling(MARK)],
+    "all but one of a message's tool calls": [QUESTION, calling(MARK, f"{MARK}2")],
+    "tool messages": [QUESTION, calling("f"), RESULT],
+    "the text beside a tool call": [QUESTION, calling("f", content=MARK)],
+    "system messages": [{"role": "system", "content": MARK}, QUESTION],
+    "developer messages": [{"role": "developer", "content": MARK}, QUESTION],
+    "user messages": [QUESTION | {"content": MARK}],
+}
+# A chat that loses one of these is refused. The loss of anything else gives a warning.
+ESSENTIAL = tuple(PROBES)[:4]
+_probed: dict[tuple[str, str, str], bool | None] = {}
+
+
+def reasoning_of(message: Message) -> str:
+    return next(filter(None, map(message.get, REASONING)), "")
+
+
+@dataclass(frozen=True)
+class Template:
+    """A tokenizer's template, with the tools and variables of one chat."""
+
+    tokenizer: Any
+    tools: Sequence[Any] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def for_row(self, columns: Mapping[str, Any] | None) -> "Template":
+        """A row's `tools` replace these, and its `chat_template_kwargs` are added to these."""
+        columns = columns or {}
+        variables = {**self.variables, **(columns.get("chat_template_kwargs") or {})}
+        return replace(self, tools=columns.get("tools") or self.tools, variables=variables)
+
+    @property
+    def text(self) -> str:
+        require(
+            self.tokenizer.chat_template,
+            "These are chat messages, but the tokenizer has no chat template. Use a chat model, set "
+            "`chat_template` on the module, or give plain strings.",
+        )
+        return self.tokenizer.get_chat_template(tools=list(self.tools) or None)
+
+    def render(self, messages: Sequence[Message], cue: bool = False, **options: Any) -> Any:
+        """The chat as text. With `cue`, the generation prompt follows it."""
+        if self._takes("user messages", "parts"):
+            messages = [_in_form(message, "parts") for message in messages]
+        if any(message.get("tool_calls") for message in messages) and self._takes("tool calls", "json"):
+            messages = [_in_form(message, "json") for message in messages]
+        return self._apply(messages, cue, **options)
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Refuse a chat that would lose its tools, calls or results, and warn of smaller losses."""
+        held = {f"{message['role']} messages" for message in messages} | ({"`tools`"} if self.tools else set())
+        for message in messages:
+            if calls := message.get("tool_calls"):
+                held |= {"tool calls"} | ({"all but one of a message's tool calls"} if len(calls) > 1 else set())
+                held |= {"the text beside a tool call"} if message.get("content") else set()
+        for thing in PROBES:
+            if thing in held and self._probe(thing) is False:
+                require(thing not in ESSENTIAL, f"The chat template leaves out {thing}. {OTHER_TEMPLATE}.")
+                warnings.warn(f"The chat template leaves out {thing}, which the model will not see.", stacklevel=1)
+
+    def shows(self, messages: Sequence[Message], *keys: str) -> bool:
+        """Whether what the last message has under these keys reaches the text."""
+        return MARK in self.render([*messages[:-1], messages[-1] | dict.fromkeys(keys, MARK)])
+
+    def _takes(self, thing: str, form: str) -> bool:
+        """Whether the template shows this thing only when it is in that other form."""
+        return not self._probe(thing, "as it is") and bool(self._probe(thing, form))
+
+    def _probe(self, thing: str, form: str = "") -> bool | None:
+        """Whether the thing reaches the text. None if the template raises an error, which is no silent loss."""
+        key = self.text, thing, form
+        if key not in _probed:
+            chat = [_in_form(message, form) for message in PROBES[thing]]
+            tools = [schema(MARK)] if thing == "`tools`" else [schema("f")] if self.tools else []
+            probe, cue = replace(self, tools=tools), chat[-1]["role"] != "assistant"
+            try:
+                text = probe._apply(chat, cue) if form else probe.render(chat, cue)
+                _probed[key] = MARK in text and (f"{MARK}2" in text or f"{MARK}2" not in str(chat))
+            except UsageError:
+                _probed[key] = None
+        return _probed[key]
+
+    def _apply(self, messages: Sequence[Message], cue: bool, tokenize: bool = False) -> Any:
+        text, tools = self.text, list(self.tools) or None
+        try:
+            return self.tokenizer.apply_chat_template(
+                [under_both_names(message, reasoning_of(message)) for message in messages],
+                tools=tools,
+                chat_template=text,
+                add_generation_prompt=cue,
+                tokenize=tokenize,
+                return_dict=False,
+                **self.variables,
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise UsageError(f"The chat template refuses these messages: {error}") from error
+
+
+def _in_form(message: Message, form: str) -> Message:
+    """Some templates want content as a list of parts, and some want a call's arguments as JSON text."""
+    if form == "parts" and isinstance(message.get("content"), str):
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    if form == "json" and message.get("tool_calls"):
+        calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
+        for function in (call["function"] for call in calls):
+            if not isinstance(function["arguments"], str):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return message | {"tool_calls": calls}
+    return message

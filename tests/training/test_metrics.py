@@ -1,0 +1,63 @@
+import itertools
+import random
+from statistics import fmean
+
+import lightning as L
+import pytest
+
+from lit_rl.datamodules import TextDataModule
+from lit_rl.training.metrics import pass_at_k
+from tests import tiny
+
+
+def samples(*groups):
+    return [{"origin": str(n), "reward": reward, "length": 1} for n, group in enumerate(groups) for reward in group]
+
+
+def test_one_pass_in_four():
+    assert pass_at_k(samples([0, 0.99, 0.7 + 0.2 + 0.1, None], [None] * 4)) == {
+        "pass@1": 0.25,
+        "pass@2": 0.5,
+        "pass@4": 1,
+    }
+    assert pass_at_k(samples([None])) == {}
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+    generator = random.Random(0)
+    groups = [generator.choices([0, 2], [3, 1], k=7) for _ in range(9)]
+    shares = {k: fmean(any(s) for group in groups for s in itertools.combinations(group, k)) for k in (1, 2, 4)}
+    assert pass_at_k(samples(*groups)) == pytest.approx({f"pass@{k}": share for k, share in shares.items()})
+
+
+def test_a_callback_sees_the_evaluation_that_is_ending():
+    seen = []
+
+    class Look(L.Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            seen.append([(sample["prompt"], sample.get("source")) for sample in module.samples[::4]])
+
+        on_test_epoch_end = on_validation_epoch_end
+
+    module = tiny.module("REINFORCE", reward=lambda completions: [1, 0, 0, 0][: len(completions)], eval_samples=4)
+    data = TextDataModule(["a"], {"one": ["b", "c"], "two": ["d"]}, ["e"], batch_size=1)
+    tiny.fit(module, data, steps=2, callbacks=[Look()])
+    assert [module.latest_metrics[f"val/two/pass@{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+    tiny.trainer(callbacks=[Look()]).test(module, data, verbose=False)
+    assert seen == [[("b", "one"), ("c", "one"), ("d", "two")]] * 2 + [[("e", None)]]
+
+
+def test_what_peers_rewards_log_reaches_the_metrics_and_the_samples():
+    def trl(completions, trainer_state, log_metric, log_extra):
+        log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+        log_extra("parsed", [text.upper() for text in completions])
+        return [0, 1]
+
+    def verl(completions):
+        return [{"score": 1, "acc": True, "pred": "7"}, {"score": 3, "acc": False}]
+
+    history = tiny.fit(tiny.module("RLOO", reward=[trl, verl], group_size=2), steps=2, batch_size=1)
+    assert history["reward/trl/progress"] == [0, 0.5]
+    assert (history["reward"], history["reward/verl/acc"]) == ([2.5] * 2, [0.5] * 2)
+    first = history.samples[0][0]
+    assert (first["figures"]["trl/parsed"], first["figures"]["verl/pred"]) == (first["response"].upper(), "7")
