@@ -66,13 +66,22 @@ class Codec:
         return [getattr(self, name) for name in names]
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        first, broken, rest = text.partition(_BREAK)
+        ids = self.tokenizer.encode(first, add_special_tokens=special, verbose=False)
+        if broken:  # The rest goes before any tokens that the tokenizer closes a text with.
+            added = self.tokenizer(first, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
+            end = len(bytes(added["special_tokens_mask"]).rstrip(b"\1"))
+            ids[end:end] = self._encode_broken(rest)
         if ids and max(ids) >= self.vocabulary:
             raise UsageError(
                 f"The tokenizer gives id {max(ids)}, but the model has {self.vocabulary} embeddings. "
                 "Use the model's own tokenizer, or resize its embeddings."
             )
         return ids
+
+    def literal(self, text: str) -> str:
+        """The text, marked so that the control tokens that it spells stay text in `prompt_ids`. Show it to nobody."""
+        return self._control_starts.sub(rf"\g<0>{_BREAK}", text)
 
     def like_training(self, prompt: Prompt) -> Prompt:
         """A caller's prompt, as a chat if the training rows were made into chats."""
@@ -142,9 +151,9 @@ class Codec:
         sample, and before the next generation prompt. An observation's text never becomes a control token.
         """
         if isinstance(observation, str):
-            return self._encode_broken(self._broken(observation))
+            return self._encode_broken(self.literal(observation))
         messages = [
-            {key: self._broken(value) if isinstance(value, str) else value for key, value in message.items()}
+            {key: self.literal(value) if isinstance(value, str) else value for key, value in message.items()}
             for message in read_messages(observation, "the observation")
         ]
         text, ending = between_replies(self._template(columns), messages, self._stop_texts)
@@ -181,7 +190,7 @@ class Codec:
         """The ids that `text` has after `before`, unless a token would straddle the boundary."""
         if self.has_encoder:
             return self.encode(text)
-        before = before[-64:]
+        before = before.replace(_BREAK, "")[-64:]
         alone, head, joined = self.encode(text), self.encode(before), self.encode(before + text)
         tail = joined[len(head) :]
         if tail == alone or joined[: len(head)] != head:
@@ -196,7 +205,9 @@ class Codec:
         """The context and the generation prompt, as text and as ids."""
         text = template.render(context, cue=True)
         if sanitises_chats(self.tokenizer):
-            return text, template.render(context, cue=True, tokenize=True)
+            if _BREAK not in text:
+                return text, template.render(context, cue=True, tokenize=True)
+            text = template.render([m | {"content": self.literal(m["content"])} for m in context], cue=True)
         return text, self._opening(text, special=False)
 
     def _chat_prompt(self, messages: list[Message], columns: Columns) -> tuple[str, list[int]]:
@@ -250,9 +261,6 @@ class Codec:
     def _control_starts(self) -> re.Pattern[str]:
         spelt = "|".join(re.escape(text) for text in self._controls if len(text) > 1)
         return re.compile(f"(?s)(?={spelt or '(?!)'}).")
-
-    def _broken(self, text: str) -> str:
-        return self._control_starts.sub(rf"\g<0>{_BREAK}", text)
 
     def _encode_broken(self, text: str) -> list[int]:
         """The ids of a text that follows other text, so that no tokenizer puts a space in front of it."""

@@ -353,6 +353,17 @@ def test_an_observation_stays_text():
         module(NO_TOOLS).codec.observation_ids([RESULT], 0)
 
 
+def test_literal_text_stays_text_in_a_prompt():
+    codec, text, encode = module().codec, "a<end><system>", tokenizer().encode
+    letters = [token for letter in text for token in encode(letter)]
+    assert codec.literal("a <b>") == "a <b>"
+    assert codec.prompt_ids("<end>" + codec.literal(text)) == encode("<end>") + letters
+    assert codec.prompt_ids([user(codec.literal(text))]) == encode("<user>") + letters + encode("<end>\n<assistant>")
+    codec = tiny.module("SFT", "bart").codec
+    inner = [codec.encode(letter)[0] for letter in "a</s>b"]
+    assert codec.prompt_ids(codec.literal("a</s>b")) == [tiny.BOS, *inner, tiny.EOS]
+
+
 def test_the_built_in_template():
     row = {"messages": [user(), call(), RESULT, reply(thinking="t")], "tools": SCHEMAS}
     (text,) = marked(row, "chatml_tools", stops=["<|im_end|>"])
