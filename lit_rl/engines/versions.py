@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch import nn
 
 from lit_rl.engines.publishing import current_weights, published_names, write_weights
 from lit_rl.engines.remote_sampler import EngineSampler
-from lit_rl.engines.startup import check_features, check_log_probs, check_tokenizers
+from lit_rl.engines.startup import check_features, check_servers
 from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.load import resolve_dtype
@@ -83,12 +83,23 @@ class Servers:
 
     def publish(self) -> tuple[EngineSampler, Switch]:
         """All ranks must call it. The first time, it also compares the servers with the policy."""
+        if not self.published:
+            return check_servers(self._write, self.module.policy, partial(on_first_rank, self.trainer)), lambda: None
+        sampler, number = self._write(), self.published
+
+        def switch() -> None:
+            self._once_all_are_idle(sampler.weights.version, sampler.load)
+            for earlier in (number - 2, number - 3) if self.trainer.is_global_zero else ():
+                shutil.rmtree(self.folder / str(earlier), ignore_errors=True)
+
+        return sampler, switch
+
+    def _write(self) -> EngineSampler:
         policy, number = self.module.policy, self.published
         weights = Weights(self.folder / str(number), f"{self.folder.name}-{number}", is_adapted(policy.model))
         state = {}
         if policy.sharded or self.trainer.is_global_zero:
             state = current_weights(policy, self.names, resolve_dtype(self.engine.dtype), self.trainer.is_global_zero)
-        sampler = EngineSampler(self.engine, self.module.codec, weights, self.stopping)
 
         def write() -> None:
             try:
@@ -96,19 +107,10 @@ class Servers:
             except (OSError, SafetensorError) as error:
                 mend = "Make room, or give the engine another `folder`."
                 raise EngineError(f"The weights cannot be written to {weights.folder}. {mend} ({error})") from error
-            if number == 0:
-                check_tokenizers(sampler)  # First, as another model's server may not survive our weights.
-                sampler.load()
-                check_log_probs(sampler, policy)
-
-        def switch() -> None:
-            self._once_all_are_idle(weights.version, sampler.load)
-            if self.trainer.is_global_zero:
-                shutil.rmtree(self.folder / str(number - 1), ignore_errors=True)
 
         on_first_rank(self.trainer, write)
         self.published += 1
-        return sampler, switch if number else lambda: None
+        return EngineSampler(self.engine, self.module.codec, weights, self.stopping)
 
     def _once_all_are_idle(self, name: str, action: Switch) -> None:
         """The ranks meet in their store. A collective could not be given up, and would tangle with training's."""

@@ -45,7 +45,7 @@ def test_each_rollout_comes_from_the_weights_of_its_step(serve, algorithm, lora)
     assert history["kl"][-1] > 1e-3  # The policy has moved by far more than the gap.
     assert max(history["sampler_gap"]) < 1e-5
     assert history["lag"] == history["capped"] == [0, 0, 0]
-    assert (len(server.adapters), len(server.asked("/collective_rpc"))) == ((1, 0) if lora else (0, 3))
+    assert (len(server.adapters), len(server.asked("/collective_rpc"))) == ((1, 0) if lora else (0, 4))
     assert not list(Path().glob("lit_rl-*"))
 
 
@@ -82,7 +82,7 @@ def test_a_restart_loses_no_step_and_changes_no_sample(serve, settings):
 
     def restart(route, _):
         """In the middle of the second rollout, and so quickly that no request fails."""
-        if route == "/v1/completions" and next(count) == 9:
+        if route == "/v1/completions" and next(count) == 11:
             with server.lock:
                 server.model, server.version, server.adapters = tiny.model("gpt2"), "default", {}
 
@@ -171,6 +171,40 @@ def test_the_wrong_server_or_setting_is_refused_before_training(serve, server, s
     assert module.global_step == 0 and module.supply is None
 
 
+def keeps_its_own(server):
+    server.collective_rpc = lambda **_: {}
+
+
+def keeps_the_first_that_it_gets(server):
+    server.after = lambda route, _: route == "/collective_rpc" and keeps_its_own(server)
+
+
+def doubles_adapters(server):
+    def before(route, body):
+        if route == "/v1/load_lora_adapter":
+            file = Path(body["lora_path"], "adapter_config.json")
+            file.write_text(file.read_text().replace('"lora_alpha": 8', '"lora_alpha": 16'))
+
+    server.before = before
+
+
+@pytest.mark.parametrize(
+    ("fault", "lora"), [(keeps_its_own, None), (keeps_the_first_that_it_gets, None), (doubles_adapters, LORA)]
+)
+def test_a_server_that_is_right_only_until_the_weights_move_is_refused(serve, fault, lora):
+    fault(server := serve())
+    module = through(server, lora=lora)
+    before = tiny.weights(module)
+    with pytest.raises(UsageError, match="does not sample from them"):
+        fit(module)
+    assert torch.equal(tiny.weights(module), before)
+
+
+@pytest.mark.parametrize("lora", [None, LORA])
+def test_a_server_in_bf16_is_accepted(serve, lora):
+    assert fit(through(serve(tiny.model("gpt2").bfloat16()), lora=lora), steps=1)["sampler_gap"][0] > 1e-4
+
+
 @pytest.mark.parametrize(
     "url", ["127.0.0.1:8000", "http://", "http://127.0.0.1:port", [], "http://me:secret@127.0.0.1"]
 )
@@ -184,7 +218,7 @@ def test_an_interrupt_does_not_wait_for_a_server_that_hangs(serve):
     server, hanging, released = serve(), threading.Event(), threading.Event()
 
     def hang(route, _):
-        if route == "/v1/completions" and server.version.endswith("-1"):
+        if route == "/v1/completions" and server.version.endswith("-2"):
             hanging.set()
             released.wait(60)
 
@@ -196,7 +230,7 @@ def test_an_interrupt_does_not_wait_for_a_server_that_hangs(serve):
     with pytest.raises(SystemExit):
         fit(through(server, max_lag=1), steps=9, callbacks=[At(2, interrupt)])
     assert not any(
-        a["choices"][0]["weight_versions"][0]["version"].endswith("-1") for *_, a in server.log if "choices" in a
+        a["choices"][0]["weight_versions"][0]["version"].endswith("-2") for *_, a in server.log if "choices" in a
     )
     released.set()
 
@@ -216,7 +250,7 @@ def test_from_the_command_line(serve, cli, saved, monkeypatch):
 
 def test_the_client_passes_the_conformance_check(serve):
     found = lit_rl.check_engine(VLLM(serve().url), tiny.model("gpt2"), tokenizer=tiny.tokenizer_for("gpt2"), lora=LORA)
-    assert "top_p is obeyed" in " ".join(found) and "New weights take effect" in found[-1]
+    assert "top_p is obeyed" in " ".join(found) and "New weights take effect." in found
 
 
 def test_the_conformance_check_finds_weights_that_are_named_and_not_loaded(serve):
