@@ -15,10 +15,13 @@ from tests.formats.write import behaviour
 
 HERE = Path(__file__).parent
 RUNS = [f"{file.parent.parent.name}/{file.parent.name}" for file in sorted(HERE.glob("*/*/expected.json"))]
+RUNS += [f"../{run.relative_to(HERE.parent)}" for run in sorted(HERE.parent.glob("released/*/stored/*"))]
+    f"../{file.parent.relative_to(HERE.parent)}" for file in sorted(HERE.parent.glob("released/*/stored/*/*.json"))
+]
 
 
 def test_every_format_has_files():
-    assert {run.partition("/")[0] for run in RUNS} == {str(number + 1) for number in range(FORMAT_VERSION)}
+    assert {run.partition("/")[0] for run in RUNS} - {".."} == {str(number + 1) for number in range(FORMAT_VERSION)}
 
 
 @pytest.mark.parametrize("part", ["checkpoints/last.ckpt", "export"])
@@ -35,6 +38,13 @@ def test_it_resumes_from_its_config(cli, run):
     shutil.copytree(HERE / run, "run")
     assert "has changed" not in cli("fit", "--ckpt_path=run", "--trainer.max_steps=3")
     assert [row["step"] for row in read_metrics(Path("run/metrics.csv"))] == [3]
+
+
+def test_a_saved_engine_opens(cli):
+    """As release 1060662 wrote it."""
+    engine = {"class_path": "lit_rl.VLLM", "init_args": {"url": "http://127.0.0.1:8000", "dtype": None, "retries": 8}}
+    Path("run.yaml").write_text(json.dumps({"model": {"class_path": "lit_rl.GRPO", "init_args": {"engine": engine}}}))
+    assert "url: http://127.0.0.1:8000" in cli("fit", "--config=run.yaml", "--print_config")
 
 
 def test_a_newer_format_is_refused(cli):
