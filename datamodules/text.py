@@ -21,12 +21,17 @@ from lit_rl.errors import UsageError, require, require_at_least, require_choice
 from lit_rl.misnamed import refuse_unknown
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.text.codec import FRAMING
 from lit_rl.text.fields import check_template
+from lit_rl.text.framing import BARE, Framing
+from lit_rl.text.turns import ThinkingIsOff
 from lit_rl.training.needs import Findings, Needs, PolicyNeeds, ScorerNeeds
 from lit_rl.types import Example
 
 _PROMPTS = ("prompt", "messages", "dialogue", "conversations", "chosen", "instruction")  # columns that hold a prompt
+
+
+class _Instructions(Exception):
+    """A source starts with an Alpaca row, so the rows must be read again with a framing for instructions."""
 
 
 class TextDataModule(Serving):
@@ -48,7 +53,7 @@ class TextDataModule(Serving):
         prompt_template: Frames each plain prompt, with the fields `{prompt}`, `{bos}` and `{eos}`. Rewards
             see the prompt without it, and the trained module keeps it for `generate`.
         as_chat: Turn plain rows into user and assistant messages, as a chat model expects. The trained module
-            does the same in `generate`.
+            does the same in `generate`. This and the two settings beside it are by default as the model was trained.
         system_prompt: Opens every chat that has no system message. It implies `as_chat`.
         columns: Our name for a column → the file's name for it.
         scorer: A reward that scores the rows once, in place of a `reward` column.
@@ -81,7 +86,7 @@ class TextDataModule(Serving):
         truncation_side: Literal["left", "right"] | None = "left",
         add_special_tokens: bool | None = None,
         prompt_template: str | None = None,
-        as_chat: bool = False,
+        as_chat: bool | None = None,
         system_prompt: str | None = None,
         columns: dict[str, str] | None = None,
         scorer: Rewards | None = None,
@@ -107,7 +112,7 @@ class TextDataModule(Serving):
             check_template("prompt_template", prompt_template, ("prompt", "bos", "eos"))
         self.sources = {"train": reusable(train), "validation": reusable(validation), "test": reusable(test)}
         self.sources["predict"] = reusable(predict)
-        self.as_chat, self.system_prompt = as_chat or system_prompt is not None, system_prompt
+        self.as_chat, self.system_prompt = system_prompt is not None or as_chat, system_prompt
         self.max_prompt_length, self.max_length = max_prompt_length, max_length
         self.truncation_side, self.columns = truncation_side, dict(columns or {})
         self.weights = weights
@@ -116,7 +121,10 @@ class TextDataModule(Serving):
         self.scorer, self.validation_fraction = WeightedSum(scorer), validation_fraction
         self.max_rows = {"train": max_train_rows, "validation": max_validation_rows, "test": max_validation_rows}
         self.encoding, self.delimiter = encoding, delimiter
-        self._bare_prompts, self._needs_prompts, self._chat = True, True, (self.as_chat, system_prompt)
+        self._bare_prompts, self._needs_prompts = True, True
+        self._framing = self._overridden(Framing())
+        self._joins_turns = False  # whether a reply's tokens follow its prompt's directly
+        self._for_instructions: Framing | None = None  # what the framing becomes if a source holds Alpaca rows
 
     def example(self, row: Any) -> Example | None:
         """Map one source row to an `Example`, or to None to leave it out. Do not change the row."""
@@ -134,14 +142,24 @@ class TextDataModule(Serving):
         """Every example of a source, with the place that it came from."""
         known = (*layouts.COLUMNS, *self.task_columns, *self.optional_columns)
         sources_differ = isinstance(self.sources.get(split), Mapping) or bool(self._mixed())
-        for origin, row in read_source(source, split, self.encoding, self.delimiter):
+        for number, (origin, row) in enumerate(read_source(source, split, self.encoding, self.delimiter)):
             with naming(origin):
                 row = tidy(row, self.columns, known, sources_differ)
                 example = None if row is None else self._example_of(row)
                 if example is None:
                     continue
-                example = example.as_chat(self._chat[1]) if self._chat[0] else example
+                example = self._framed(row, example, opens_source=number == 0)
             yield origin, example
+
+    def _framed(self, row: Any, example: Example, opens_source: bool) -> Example:
+        if self._framing.makes_chats:
+            is_document = example.context == [""] and example.reply is not None
+            return example if is_document and not self.as_chat else self._framing.apply(example)
+        if not layouts.is_alpaca(row, example):
+            return example
+        if opens_source and self._for_instructions:
+            raise _Instructions
+        return layouts.separated(example, self._framing.prompt_template == BARE) if self._joins_turns else example
 
     def _example_of(self, row: Any) -> Example | None:
         if isinstance(row, str) and self.view is None:
@@ -166,13 +184,13 @@ class TextDataModule(Serving):
     def prepare_for(self, module: Any, stage: str) -> None:
         """Read, check and tokenise what `module` needs for this stage, before any training."""
         stage = getattr(stage, "value", stage)  # Lightning passes an enum, whose name would show in messages.
-        needs = self._with_own_settings(module.needs(), stage)
+        needs = self._with_own_settings(module.needs())
         wanted = {"fit": ["train", "validation"], "validate": ["validation"]}.get(stage, [stage])
         self.view = None if stage == "predict" else needs.view
         if stage in ("validate", "test") and needs.view == "scored" and self.sources["train"] is not None:
             wanted.append("train")  # Its scores set the scale of the others.
         device = self.trainer.strategy.root_device if self.trainer else module.device
-        self.splits = {split: self._prepare_split(needs, split, device) for split in wanted}
+        needs = self._prepare_splits(needs, wanted, device)
         require(self.splits[wanted[0]], f"There is no data to {stage} on. Give the data module `{wanted[0]}`.")
 
         if isinstance(needs, PolicyNeeds) and stage != "predict":
@@ -192,24 +210,54 @@ class TextDataModule(Serving):
                 f"The data mixes pairs with scored rows ({'; '.join(kinds.values())}). Use one kind.",
             )
             kind = "scores" if "scores" in kinds else next(iter(kinds))
-        framing = {name: getattr(needs.codec, name) for name in FRAMING} if isinstance(needs, PolicyNeeds) else {}
         mean = summary.score_mean if summary.kinds else None
         self.findings = Findings(
-            framing=framing, max_length=self.max_length, kind=kind, reward=self.task_reward, mean_score=mean
+            framing=self._framing, max_length=self.max_length, kind=kind, reward=self.task_reward, mean_score=mean
         )
 
-    def _with_own_settings(self, needs: Needs, stage: str) -> Needs:
+    def _overridden(self, framing: Framing) -> Framing:
+        return framing.overridden(self.as_chat, self.system_prompt, self.prompt_template, self.add_special_tokens)
+
+    def _with_own_settings(self, needs: Needs) -> Needs:
         """Where this data does not say how to frame its rows, they are framed as the module's were in training."""
-        self._chat = self.as_chat, self.system_prompt
         if isinstance(needs, ScorerNeeds):
+            self._framing, self._joins_turns = self._overridden(needs.reader.framing), False
             return replace(needs, reader=replace(needs.reader, max_length=self.max_length or needs.reader.max_length))
-        if stage != "fit" and not self.as_chat and self.prompt_template is None:
-            self._chat = needs.codec.as_chat, needs.codec.system_prompt
-        self._chat = self._chat[0] or bool(needs.tools), self._chat[1]  # Only a chat can list tools.
-        given = {"add_special_tokens": self.add_special_tokens, "prompt_template": self.prompt_template}
-        given = {name: value for name, value in given.items() if value is not None}
-        codec = needs.codec.framed(**given, as_chat=self._chat[0], system_prompt=self._chat[1], tools=needs.tools)
-        return replace(needs, codec=codec, samples_in_validation=needs.samples_in_validation or bool(self.task_reward))
+        self._framing = replace(self._overridden(needs.codec.framing), tools=needs.tools)
+        self._joins_turns = not needs.codec.has_encoder
+        return replace(needs, samples_in_validation=needs.samples_in_validation or bool(self.task_reward))
+
+    def _prepare_splits(self, needs: Needs, wanted: list[str], device: torch.device) -> Needs:
+        """Rows may call for another framing. All are then read again with it, so that one framing fits them all."""
+        if isinstance(needs, ScorerNeeds):
+            needs = replace(needs, reader=replace(needs.reader, framing=self._framing))
+        else:
+            needs = replace(needs, codec=needs.codec.framed(self._framing))
+        try:
+            self._for_instructions = self._instruction_framing(needs)
+            splits = {wanted[0]: self._prepare_split(needs, wanted[0], device)}
+            self._for_instructions = None
+            self.splits = splits | {split: self._prepare_split(needs, split, device) for split in wanted[1:]}
+            return needs
+        except _Instructions:
+            self._framing = self._for_instructions or self._framing
+        except UsageError as error:
+            chosen = "enable_thinking" in self._framing.chat_template_kwargs
+            if chosen or not isinstance(error.__context__, ThinkingIsOff):
+                raise
+            self._framing = self._framing.with_variables({"enable_thinking": True})
+        finally:
+            self._for_instructions = None
+        return self._prepare_splits(needs, wanted, device)
+
+    def _instruction_framing(self, needs: Needs) -> Framing | None:
+        """Unless prompts are framed already: a chat where there is a template, and otherwise a separator."""
+        if self._framing.makes_chats or self._framing.prompt_template != BARE:
+            return None
+        tokenizer = (needs.reader if isinstance(needs, ScorerNeeds) else needs.codec).tokenizer
+        if tokenizer.chat_template and self.as_chat is None and self.prompt_template is None:
+            return replace(self._framing, as_chat=True)
+        return replace(self._framing, prompt_template=BARE + layouts.SEPARATOR) if self._joins_turns else None
 
     def _prepare_split(self, needs: Needs, split: str, device: torch.device) -> dict[str, Split]:
         training, label_replies = split == "train", list((self.labels or {}).values())

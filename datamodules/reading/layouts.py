@@ -11,10 +11,11 @@ import numpy as np
 
 from lit_rl.errors import UsageError, require
 from lit_rl.text.example import Example
+from lit_rl.text.framing import ROW_FRAMING
 from lit_rl.text.messages import decoded, read_messages, read_template_columns, split_reply_start
 
 _CHATS = ("messages", "dialogue")
-_SETTINGS = ("system", "tools", "chat_template_kwargs")
+SEPARATOR = "\n\n"  # between the turns of an Alpaca row that stays plain text
 COLUMNS = (
     *_CHATS,
     "conversations",
@@ -25,7 +26,7 @@ COLUMNS = (
     "rejected",
     "reward",
     "label",
-    *_SETTINGS,
+    *ROW_FRAMING,
 )
 # A cell that spells out messages. Any other JSON may be the very text that a model should write.
 _SPELT_MESSAGES = re.compile(
@@ -54,6 +55,25 @@ def parse_row(row: Any, bare_prompts: bool) -> Example:
         example.columns = read_template_columns(example.columns)
         example = example.as_chat()  # for the `system` column
     return example
+
+
+def is_alpaca(row: Any, example: Example) -> bool:
+    """Whether the example's plain prompt is the row's instruction, which nothing yet sets apart from its output."""
+    if example.is_chat or not isinstance(row, Mapping) or "instruction" not in map(str.lower, row):
+        return False
+    try:
+        given = {name.lower(): value for name, value in row.items() if value is not None}
+        return _alpaca(given).get("prompt") == example.context
+    except UsageError:  # A task has read the row in its own way.
+        return False
+
+
+def separated(example: Example, first: bool) -> Example:
+    """With a separator around each later prompt, and after the `first` one unless a prompt template frames that."""
+    turns = list(example.turns)
+    turns[2::2] = [SEPARATOR + turn + SEPARATOR for turn in turns[2::2]]
+    turns[0] += SEPARATOR * first
+    return replace(example, turns=turns)
 
 
 def text(value: Any, name: str) -> str:

@@ -1,7 +1,7 @@
 """Tokenises an `Example` into the record that an algorithm's view needs."""
 
-import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lit_rl.datamodules.reading.good_or_bad import is_good, is_marked_bad, label_of
@@ -11,7 +11,6 @@ from lit_rl.errors import UsageError, require
 from lit_rl.models.scorer import spelt_out
 from lit_rl.text.codec import Dialogue, trained_replies
 from lit_rl.text.example import with_reply
-from lit_rl.text.turns import ThinkingIsOff
 from lit_rl.training.needs import Needs, PolicyNeeds, ScorerNeeds
 from lit_rl.types import Example, Message
 
@@ -72,7 +71,7 @@ class Tokenising:
         """What the records depend on, other than the examples and the tokenizer."""
         needs, own = self.needs, [value for name, value in vars(self).items() if name != "needs"]
         if isinstance(needs, ScorerNeeds):
-            return [own, needs.reader.reads, needs.reader.limit]
+            return [own, needs.reader.reads, needs.reader.limit, needs.reader.framing]
         sampled = [(needs.room(s), s.max_length_ratio) for s in (needs.sampling, needs.eval_sampling)]
         return [own, needs.view, needs.codec.settings(), needs.context, needs.has_environment, self.samples and sampled]
 
@@ -85,7 +84,7 @@ class Tokenising:
         record: Record = {"cut": False}
         if self._gives_loss(example):
             _check_replies(example, view)
-            record |= self._texts(example) if view == "texts" else self._dialogue(example)
+            record |= self._texts(example) if view == "texts" else self._sequences(example)
         if self.samples or (self._chooses_label and view != "texts"):
             record |= self._prompt(example, record)
         return record
@@ -155,23 +154,6 @@ class Tokenising:
         example = replace(example, turns=with_reply(example.context, reply))
         return self.policy.codec.last_exchange(example, self.appends_stop)
 
-    def _dialogue(self, example: Example) -> Record:
-        """Where nobody has turned thinking off, a chat with reasoning gets the prompts that let a model reason."""
-        try:
-            return self._sequences(example)
-        except ThinkingIsOff:
-            variables = self.policy.codec.chat_template_kwargs | (example.columns.get("chat_template_kwargs") or {})
-            if "enable_thinking" in variables:
-                raise
-        thinking = {"chat_template_kwargs": variables | {"enable_thinking": True}}
-        record = self._dialogue(replace(example, columns=example.columns | thinking))
-        warnings.warn(
-            "This chat template does not think by default, so chats with reasoning are trained with thinking on. "
-            "To generate that way too, set chat_template_kwargs={'enable_thinking': True} on the module.",
-            stacklevel=1,
-        )
-        return record
-
     def _sequences(self, example: Example) -> Record:
         """One sequence, or a pair of them. Where a chat takes several sequences, the others are `earlier`."""
         if self.needs.view == "pairs":
@@ -216,7 +198,8 @@ class Tokenising:
 
     def _texts(self, example: Example) -> Record:
         assert isinstance(self.needs, ScorerNeeds)
-        replies, encode = _replies(example), self.needs.reader.encode
+        replies = _replies(example)
+        encode = partial(self.needs.reader.encode, training=self.split != "predict")
         ids, types, cut = zip(*(encode(example.prompt, reply, example.columns) for reply in replies), strict=True)
         if any(cut) and self.side is None:
             raise Skip("too long")

@@ -54,6 +54,8 @@ class Distill(OnlineAlgorithm):
         require(self.reference is None, "Distill's reference is its teacher. Give the model as `teacher` alone.")
         trusted = self.hparams["trust_remote_code"]
         self.reference = load_reference(teacher, self.policy, self.tokenizer, teacher_quantize, trusted)
+        if self.reference is not None:  # A base model does not know that its teacher's end of turn is an end.
+            self.codec = self.codec.framed(stop_ids=(*self.codec.stop_ids, *self.reference.stop_ids))
         self.teacher_prompt, self.later_kl = TeacherPrompt(teacher_prompt) if teacher_prompt else None, later_kl
 
     def needs(self) -> PolicyNeeds:

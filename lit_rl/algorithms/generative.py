@@ -1,6 +1,7 @@
 """Algorithms whose model is a policy: it can sample, be scored by rewards, and be compared with its start."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +18,13 @@ from lit_rl.rollouts.collector import Collector
 from lit_rl.rollouts.divergence import in_pieces
 from lit_rl.rollouts.environments import Rules
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
+from lit_rl.runs.manifest import inherited
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.sampler import Guide, Sampler
-from lit_rl.text.codec import FRAMING, Codec
-from lit_rl.text.own_templates import read_template, with_template
+from lit_rl.text.codec import Codec
+from lit_rl.text.own_templates import read_template
+from lit_rl.text.served import without_header
 from lit_rl.training.labels import choose_labels, label_metrics
 from lit_rl.training.metrics import pass_at_k, response_metrics
 from lit_rl.training.needs import Findings, PolicyNeeds
@@ -89,13 +92,15 @@ class GenerativeAlgorithm(Algorithm):
         precision = resolve_dtype(dtype)
         loaded = load_model(policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code)
         self.policy = Policy(loaded, precision, freeze_encoder, activation_checkpointing)
-        self.tokenizer = load_tokenizer(tokenizer, policy, trust_remote_code)
+        own, framing, _ = inherited(policy, load_tokenizer(tokenizer, policy, trust_remote_code))
         self.tokenizer_source = self.hparams["policy" if tokenizer is None else "tokenizer"]
         if chat_template is not None:  # Its text is what is saved, since a file may move.
-            text = self.hparams["chat_template"] = read_template(chat_template)
+            text = self.hparams["chat_template"] = without_header(read_template(chat_template))[0]
             self.arguments |= {"chat_template": text} if "chat_template" in self.arguments else {}
-            self.tokenizer = with_template(self.tokenizer, text)
-        self.codec = Codec(self.tokenizer, self.policy, chat_template_kwargs)
+            framing = replace(framing, chat_template=text)
+        self._given_variables = chat_template_kwargs
+        self.codec = Codec(own, self.policy, framing.with_variables(chat_template_kwargs))
+        self.tokenizer = self.codec.tokenizer
         for settings in (self.sampling, self.eval_sampling):
             Stops(settings, self.codec)
 
@@ -131,7 +136,7 @@ class GenerativeAlgorithm(Algorithm):
 
     def adopt(self, findings: Findings, stage: str) -> None:
         if stage == "fit":
-            vars(self.codec).update(findings.framing)
+            self.codec = self.codec.framed(findings.framing)
         if findings.reward and (not self.reward or self.reward is self._task_reward):
             self.reward = self._task_reward = WeightedSum(findings.reward)
 
@@ -150,12 +155,15 @@ class GenerativeAlgorithm(Algorithm):
         super().on_load_checkpoint(checkpoint)
 
     def saved_state(self) -> dict[str, Any]:
-        return super().saved_state() | {name: getattr(self.codec, name) for name in FRAMING}
+        return super().saved_state() | self.codec.framing.saved()
 
     def restore_state(self, state: dict[str, Any]) -> None:
         super().restore_state(state)
-        if not self._fitting:  # In a fit, the data module has said how prompts are framed.
-            vars(self.codec).update({name: state[name] for name in FRAMING if name in state})
+        framing = self.codec.framing
+        saved = framing.restored(state).with_variables(self._given_variables)
+        # In a fit, the data module has said how prompts are framed.
+        stops = (*framing.stop_ids, *saved.stop_ids)
+        self.codec = self.codec.framed(framing if self._fitting else saved, stop_ids=stops)
 
     def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
         hidden = self.policy(rows)
@@ -184,8 +192,8 @@ class GenerativeAlgorithm(Algorithm):
 
     @property
     def active_sampler(self) -> Sampler:
-        """The built-in engine. It is made again when sharding has replaced the policy."""
-        if self._sampler is None or self._sampler.policy is not self.policy:
+        """The built-in engine. It is made again when sharding has replaced the policy, or the framing is new."""
+        if self._sampler is None or self._sampler.policy is not self.policy or self._sampler.codec is not self.codec:
             slots = self.micro_batch_size and self.micro_batch_size * SAMPLED_PER_TRAINED
             self._sampler = Sampler(self.policy, self.codec, slots, self.cuda_graphs)
         return self._sampler

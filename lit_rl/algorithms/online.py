@@ -116,7 +116,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         rules = make_rules(environment, environment_factory, tools, tool_timeout, max_turns, max_episode_tokens)
         super().__init__(policy, reward, **kwargs)
         self.reference = load_reference(reference, self.policy, self.tokenizer, None, self.hparams["trust_remote_code"])
-        self.episode_rules, self.codec.tools = rules, rules.tools.schemas
+        self.episode_rules, self.codec = rules, self.codec.framed(tools=rules.tools.schemas)
         require(
             not (rules.interactive and self.policy.has_encoder),
             "Episodes append to one sequence of tokens, which an encoder-decoder model cannot do. Use a decoder-only "
@@ -305,7 +305,6 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     def restore_state(self, state: dict[str, Any]) -> None:
         super().restore_state(state)
         self.episode_rules.warn_if_lacking(state)
-        self.codec.as_chat |= "tools" in state and not self._fitting  # With tools, every prompt was a chat.
         if self.kl_target:
             self.kl_coef = state.get("kl_coef", self.kl_coef)
 

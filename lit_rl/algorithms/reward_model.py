@@ -1,5 +1,6 @@
 """A scalar reward, learnt from pairs, labels or scores."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -11,9 +12,9 @@ from torchmetrics.functional.classification import binary_accuracy, binary_auroc
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.errors import require, require_choice
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
-from lit_rl.models.scorer import Reading, Reads, Scorer
+from lit_rl.models.scorer import Reading, Reads, Reply, Scorer, agree_on_padding
 from lit_rl.objectives import bradley_terry_loss
-from lit_rl.rewards.base import text_of
+from lit_rl.runs.manifest import inherited
 from lit_rl.training.needs import Findings, ScorerNeeds
 from lit_rl.training.step import Update
 from lit_rl.types import Batch, Prompt, Sample, ScoredBatch, Texts
@@ -28,6 +29,7 @@ class RewardModel(Algorithm):
         objective: Bradley–Terry on "pairs", binary cross-entropy on "labels", or regression on "scores".
             By default whichever the data holds, where scores that are all 0 or 1 are labels.
         reads: The prompt and reply as a text "pair", "joined" as one text, or the "completion" alone.
+            By default "pair", or however the export that is given as `backbone` read them.
         lora: Arguments of peft's `LoraConfig`, or a peft config.
         quantize: "nf4" holds the frozen weights in 4 bits. It needs `lora`.
         dtype: The type of the frozen weights, and NF4's compute type; by default fp32.
@@ -46,7 +48,7 @@ class RewardModel(Algorithm):
         *,
         tokenizer: Any = None,
         objective: Literal["pairs", "labels", "scores"] | None = None,
-        reads: Reads = "pair",
+        reads: Reads | None = None,
         lora: Lora = None,
         quantize: str | None = None,
         dtype: Any = None,
@@ -67,12 +69,12 @@ class RewardModel(Algorithm):
             dtype=precision,
             trust_remote_code=trust_remote_code,
         )
-        self.tokenizer = load_tokenizer(tokenizer, backbone, trust_remote_code)
+        own, framing, state = inherited(backbone, load_tokenizer(tokenizer, backbone, trust_remote_code))
+        self.tokenizer = agree_on_padding(loaded.model, own)
         self.tokenizer_source = self.hparams["backbone" if tokenizer is None else "tokenizer"]
-        self.backbone = Scorer(loaded, self.tokenizer, Reading(reads), precision, activation_checkpointing)
-        config = self.backbone.core.config
-        if getattr(config, "pad_token_id", None) is None:  # Lets plain transformers score padded batches.
-            config.pad_token_id = self.tokenizer.pad_token_id
+        reading = Reading("pair", framing=framing).restored({"reading": state.get("reading", {})})
+        reading = replace(reading, reads=reads or reading.reads)
+        self.backbone = Scorer(loaded, self.tokenizer, reading, precision, activation_checkpointing)
 
     def needs(self) -> ScorerNeeds:
         return ScorerNeeds(reader=self.backbone.reader)
@@ -89,6 +91,7 @@ class RewardModel(Algorithm):
         self.backbone.reading.sigmoid = self.objective == "labels"
         if stage == "fit":
             self._kept_objective = self.objective
+            self.backbone.reading.framing = findings.framing or self.backbone.reading.framing
             self.backbone.reading.max_length = findings.max_length or self.backbone.reading.max_length
 
     def forward_pass(self, rows: Texts, update: Update) -> ScoredBatch:
@@ -140,16 +143,20 @@ class RewardModel(Algorithm):
             means["auroc"] = float(binary_auroc(ranks, (targets > targets.mean()).long()))
         return means
 
-    def score(self, prompts: list[Prompt], completions: list[str]) -> Tensor:
-        """`[N]`: what `Classifier` gives with this model's export. After training on labels, a probability."""
-        scores = self.backbone.logits(prompts, [text_of(c) for c in completions], self.micro_batch_size or 32)
+    def score(self, prompts: list[Prompt], completions: list[Reply], **columns: Any) -> Tensor:
+        """`[N]`: what `Classifier` gives with this model's export. After training on labels, a probability.
+
+        A completion is text, a message, or a list of messages. `tools`, `system` and `chat_template_kwargs` may each
+        be given as a list with a value for each row.
+        """
+        scores = self.backbone.logits(prompts, completions, self.micro_batch_size or 32, columns)
         return scores[:, 0].sigmoid() if self.backbone.reading.sigmoid else scores[:, 0]
 
     def saved_state(self) -> dict[str, Any]:
-        return super().saved_state() | {"objective": self.objective, "reading": self.backbone.reading}
+        return super().saved_state() | {"objective": self.objective} | self.backbone.reading.saved()
 
     def restore_state(self, state: dict[str, Any]) -> None:
         super().restore_state(state)
         if not self._fitting:  # In a fit, the data has already settled these.
             self.objective = self._kept_objective = state["objective"] or self.objective
-            self.backbone.reading = Reading(**state["reading"])
+            self.backbone.reading = self.backbone.reading.restored(state)

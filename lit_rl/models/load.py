@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -172,9 +171,11 @@ def load_model(
     fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part)
     # The fast PiSSA leaves base weights that depend on chance, so no name gives them again.
     repeatable = not initialisation(model).startswith("pissa_niter")
-    if adapter and not repeatable:
-        message = f"{name!r} rests on a random change to its base that was not saved, so it loads only roughly."
-        warnings.warn(f"{message} Save it with peft's path_initial_model_for_weight_conversion.", stacklevel=1)
+    require(
+        repeatable or not adapter,
+        f"{name!r} was trained with the fast PiSSA, on a random change to its base that was not saved, so its model "
+        "cannot be restored. Save it with peft's path_initial_model_for_weight_conversion, or merge it before saving.",
+    )
     whole = (base or name) if classifier is None and sees(config) else None
     return Loaded(model, name if repeatable else None, fingerprint, untrained, whole, new_embeddings)
 

@@ -72,7 +72,13 @@ def load_reference(
     except UsageError as error:
         raise UsageError(f"The teacher or reference cannot be used. {error}") from error
     if source is not policy.core and source is not policy.model:
-        difference = _difference(source, reference, policy, tokenizer, trust_remote_code)
+        try:
+            theirs = load_tokenizer(None, source, trust_remote_code)
+        except UsageError:
+            theirs = None
+        if theirs is not None and theirs.eos_token_id is not None:
+            reference.stop_ids = [*reference.stop_ids, theirs.eos_token_id]
+        difference = _difference(theirs, reference, policy, tokenizer)
         require(
             difference is None,
             f"The teacher or reference has another vocabulary than the policy: {difference}. KL compares the two "
@@ -81,16 +87,14 @@ def load_reference(
     return reference.to(policy.device)
 
 
-def _difference(source: Any, reference: Reference, policy: Policy, tokenizer: Any, trusted: bool) -> str | None:
+def _difference(other: Any, reference: Reference, policy: Policy, tokenizer: Any) -> str | None:
     """How the two vocabularies differ, if they do. Of a model without a tokenizer only the size is known."""
     ours, size = tokenizer.get_vocab(), reference.vocabulary
-    try:
-        theirs = load_tokenizer(None, source, trusted).get_vocab()
-    except UsageError:
+    if other is None:
         padded = size % 8 == 0 and 0 <= size - len(ours) <= MOST_PADDING
         fits = padded or size in (len(ours), policy.vocabulary)
         return None if fits else f"it has {size} embeddings, for the policy's {len(ours)} tokens"
-    if ours == theirs:
+    if ours == (theirs := other.get_vocab()):
         return None
     token, _ = min(ours.items() ^ theirs.items(), key=lambda item: (item[1], item[0]))
     return f"its id for {token!r} is {theirs.get(token, 'missing')}, and the policy's is {ours.get(token, 'missing')}"

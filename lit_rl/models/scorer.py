@@ -1,22 +1,24 @@
 """A sequence classifier that reads a prompt and a reply. Training and scoring share this one reading."""
 
+import copy
 import json
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import starmap
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from lit_rl.errors import require_choice
+from lit_rl.errors import UsageError, require, require_choice
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left
-from lit_rl.text.template import REASONING, Template, reasoning_of
-from lit_rl.types import Message, Prompt, Rows, padded
+from lit_rl.text.framing import ROW_FRAMING, Framing
+from lit_rl.text.messages import read_messages, read_template_columns
+from lit_rl.text.template import CALLS, MARK, REASONING, reasoning_of, with_inline_thought
+from lit_rl.types import Example, Message, Prompt, Rows, padded
 
 Reads = Literal["joined", "pair", "completion"]
+Reply = str | Message | list[Message]  # A list is all that followed the prompt, as in an episode.
 
 
 @dataclass
@@ -28,14 +30,46 @@ class Reading:
             goes through the tokenizer's template when it has one.
         max_length: Longer inputs lose the start of the prompt, and then the start of the reply.
         sigmoid: Whether a single output is the logit of a probability.
+        framing: Whether rows become chats, their system prompt and the template's variables. A scorer has no use
+            for the rest, since rewards see a prompt without its prompt template.
     """
 
     reads: Reads = "joined"
     max_length: int | None = None
     sigmoid: bool = False
+    framing: Framing = field(default_factory=Framing)
 
     def __post_init__(self) -> None:
         require_choice("reads", self.reads, ("joined", "pair", "completion"))
+
+    def saved(self) -> dict[str, Any]:
+        """Its part of a module's saved state."""
+        own = {"reads": self.reads, "max_length": self.max_length, "sigmoid": self.sigmoid}
+        return {"reading": own} | self.framing.saved()
+
+    def restored(self, state: Mapping[str, Any]) -> Self:
+        return replace(self, **state.get("reading", {}), framing=self.framing.restored(state))
+
+
+def agree_on_padding(model: Any, tokenizer: Any) -> Any:
+    """Give the model a pad id if it has none, and return a tokenizer that pads with it, on the right.
+
+    A decoder scores the last token that is not its pad id, so plain transformers needs both to score a batch.
+    """
+    configs = model.config.get_text_config(), model.config
+    # EOS comes last, since a text may end with it.
+    ids = [getattr(config, "pad_token_id", None) for config in configs[:1]]
+    ids += [getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "unk", "eos")]
+    pad = next((token for token in ids if token is not None and 0 <= token < len(tokenizer)), None)
+    if pad is None:
+        return tokenizer
+    for config in configs:
+        config.pad_token_id = pad
+    if (tokenizer.pad_token_id, tokenizer.padding_side) != (pad, "right"):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.convert_ids_to_tokens(pad), "right"
+        tokenizer.init_kwargs["padding_side"] = "right"  # It is saved only from there.
+    return tokenizer
 
 
 def window(model: Any, tokenizer: Any) -> int:
@@ -54,17 +88,18 @@ class Reader:
     reads: Reads
     window: int
     max_length: int | None
+    framing: Framing = field(default_factory=Framing)
 
     @property
     def limit(self) -> int:
         return min(self.window, self.max_length or self.window)
 
     def encode(
-        self, prompt: Prompt, reply: str | Message, columns: Mapping[str, Any] | None = None
+        self, prompt: Prompt, reply: Reply, columns: Mapping[str, Any] | None = None, training: bool = False
     ) -> tuple[list[int], list[int], bool]:
         """Token ids, their segment ids, and whether the text was cut to fit."""
         tokenizer = self.tokenizer
-        texts, special = self._texts(prompt, reply, columns)
+        texts, special = self._texts(prompt, reply, dict(columns or {}), training)
         encoded = tokenizer(*texts, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
         ids = encoded["input_ids"] or [tokenizer.eos_token_id or 0]
         types = encoded.get("token_type_ids") or [0] * len(ids)
@@ -74,23 +109,45 @@ class Reader:
         kept = [i for i in range(len(ids)) if i not in cut]
         return [ids[i] for i in kept], [types[i] for i in kept], bool(cut)
 
-    def _texts(self, prompt: Prompt, reply: str | Message, columns: Mapping[str, Any] | None) -> tuple[list[str], bool]:
+    def _texts(self, prompt: Prompt, reply: Reply, columns: dict[str, Any], training: bool) -> tuple[list[str], bool]:
         """One text or a pair, and whether the tokenizer must add its special tokens."""
-        turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
-        chat = bool(prompt) and isinstance(turns[0], dict)
-        message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+        turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt or [""]
+        turns = read_messages(turns, "the prompt") if isinstance(turns[0], dict) else turns
+        following: Any = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
+        following = read_messages(following if isinstance(following, list) else [following], "the completion")
+        example = Example(turns, columns=columns)
+        example = self.framing.apply(example.as_chat() if example.is_chat else example)
+        turns, chat = example.turns, example.is_chat
         if chat and turns[-1]["role"] == "assistant" and not turns[-1].get("tool_calls"):  # the reply's start
-            turns, message = turns[:-1], message | {"content": turns[-1]["content"] + message["content"]}
-        if self.reads == "completion" or not prompt:
+            following[0] = following[0] | {"content": turns[-1]["content"] + following[0]["content"]}
+            turns = turns[:-1]
+        *earlier, message = following
+        if self.reads == "completion" or (turns == [""] and not earlier):
             return [spelt_out(message)], True
         if chat and self.tokenizer.chat_template:
-            template = Template(self.tokenizer).for_row(columns)
-            template.check([*turns, message])
-            if reasoning_of(message) and not template.shows([*turns, message], *REASONING):
-                warnings.warn("The chat template leaves out a reply's reasoning, which is not scored.", stacklevel=1)
-            return [template.render([*turns, message])], False
-        context = "".join(f"{spelt_out(turn)}\n" if chat else turn for turn in turns)
+            return [self._rendered([*turns, *earlier], message, read_template_columns(columns), training)], False
+        context = "".join(turn if isinstance(turn, str) else f"{spelt_out(turn)}\n" for turn in [*turns, *earlier])
         return [context, spelt_out(message)] if self.reads == "pair" else [context + spelt_out(message)], True
+
+    def _rendered(self, context: list[Message], reply: Message, columns: Mapping[str, Any], training: bool) -> str:
+        """A training row may lose nothing. In scoring, what else a template leaves out was never trained on."""
+        template = self.framing.template(self.tokenizer, columns)
+        try:
+            template.check([*context, reply]) if training else template.check([*context, reply], CALLS)
+        except UsageError as error:
+            raise UsageError(
+                f"{str(error).partition('. ')[0]}, so the reward model cannot read them. Give it a `tokenizer` whose "
+                "template shows them, or set reads='completion' to score the last reply alone."
+            ) from error
+        if reasoning_of(reply) and not template.shows([*context, reply], *REASONING):
+            marked = with_inline_thought(reply | dict.fromkeys(REASONING, MARK))
+            require(
+                not training or MARK in template.render([*context, marked]),
+                "The chat template strips a reply's reasoning, so the reward model cannot read it. Give it a "
+                "`tokenizer` whose template shows reasoning, or remove the reasoning.",
+            )
+            reply = with_inline_thought(reply)
+        return template.render([*context, reply])
 
 
 def spelt_out(message: str | Message) -> str:
@@ -115,7 +172,8 @@ class Scorer(Network):
 
     @property
     def reader(self) -> Reader:
-        return Reader(self.tokenizer, self.reading.reads, window(self.core, self.tokenizer), self.reading.max_length)
+        reading, size = self.reading, window(self.core, self.tokenizer)
+        return Reader(self.tokenizer, reading.reads, size, reading.max_length, reading.framing)
 
     def forward(self, rows: Rows) -> Tensor:
         """`[N, classes]`, from rows whose `prompt_ids` hold the whole text."""
@@ -137,9 +195,20 @@ class Scorer(Network):
             config.pad_token_id = own_pad
 
     @torch.no_grad()
-    def logits(self, prompts: list[Prompt], replies: list[str], batch_size: int) -> Tensor:
-        """`[N, classes]` on the CPU, computed in batches of similar length."""
-        encoded = list(starmap(self.reader.encode, zip(prompts, replies, strict=True)))
+    def logits(
+        self,
+        prompts: Sequence[Prompt],
+        replies: Sequence[Reply],
+        batch_size: int,
+        columns: Mapping[str, Any] | None = None,
+    ) -> Tensor:
+        """`[N, classes]` on the CPU, computed in batches of similar length. Each column has a value for each row."""
+        framing = {name.lower(): values for name, values in (columns or {}).items() if name.lower() in ROW_FRAMING}
+        reader = self.reader
+        encoded = [
+            reader.encode(prompt, reply, {name: values[i] for name, values in framing.items()})
+            for i, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
+        ]
         (ids, mask), (types, _) = (padded([row[part] for row in encoded], "left") for part in (0, 1))  # type: ignore[misc]
         rows = Rows(prompt_ids=ids, prompt_mask=mask, extras={"prompt_types": types}).to(self.device)
         order = rows.sizes.argsort(stable=True)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from lit_rl.errors import UsageError, require, require_at_least
 from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
-from lit_rl.models.scorer import Reading, Reads, Scorer
+from lit_rl.models.scorer import Reading, Reads, Scorer, agree_on_padding
 from lit_rl.rewards.base import Reward, column_of, text_of
 from lit_rl.rewards.comparing import normalised
-from lit_rl.runs.manifest import read_manifest
+from lit_rl.runs.manifest import inherited
 
 
 def load_scorer(model: Any, tokenizer: Any, reads: Reads | None, dtype: str | None, trust_remote_code: bool) -> Scorer:
@@ -24,16 +24,18 @@ def load_scorer(model: Any, tokenizer: Any, reads: Reads | None, dtype: str | No
         not hasattr(loaded.model, "lm_head"),
         f"A {type(loaded.model).__name__} is not a sequence classifier. Train one with RewardModel.",
     )
-    manifest = read_manifest(loaded.source) if loaded.source else None
-    reading = Reading(**manifest["state"].get("reading", {})) if manifest else Reading()
-    reading = replace(reading, reads=reads or reading.reads)
-    return Scorer(loaded, load_tokenizer(tokenizer, model, trust_remote_code), reading, precision)
+    tokenizer, framing, state = inherited(model, load_tokenizer(tokenizer, model, trust_remote_code))
+    if "reading" in state:  # An adapter's base does not know the pad id that it was trained with.
+        tokenizer = agree_on_padding(loaded.model, tokenizer)
+    reading = Reading(framing=framing).restored(state)
+    return Scorer(loaded, tokenizer, replace(reading, reads=reads or reading.reads), precision)
 
 
 class Classifier(Reward):
     """The probability that a sequence classifier gives to `label`, or the score of a one-output model.
 
-    It reads text through its own tokenizer. Text that overflows its window loses the start of the prompt.
+    It reads text through its own tokenizer, and a chat with its reasoning, calls, results and the row's `tools`.
+    Text that overflows its window loses the start of the prompt.
 
     Args:
         model: A hub name, a folder, a `RewardModel`'s export, or a transformers classifier.
@@ -68,8 +70,8 @@ class Classifier(Reward):
         single = self.scorer.core.config.num_labels == 1
         self.label = None if single and label is None else class_index(self.scorer, label)
 
-    def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
-        logits = self.scorer.logits(prompts, [text_of(text) for text in completions], self.batch_size)
+    def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float]:
+        logits = self.scorer.logits(prompts, completions, self.batch_size, columns)
         return self._scores(logits)[:, self.label or 0].tolist()
 
     def _scores(self, logits: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,21 +15,19 @@ from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from lit_rl.errors import require
+from lit_rl.errors import UsageError, require
 from lit_rl.models.adapters import BASE_FOLDER, CHANGES_BASE, initialisation, is_adapted
 from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
 from lit_rl.models.precision import kept_in_fp32
+from lit_rl.models.scorer import agree_on_padding
+from lit_rl.runs.card import model_card
 from lit_rl.runs.folder import writing
 from lit_rl.runs.manifest import MANIFEST_FILE, describe, read_manifest
 from lit_rl.runs.stored_reference import export_reference
+from lit_rl.text.served import with_defaults
 
 HEADS_FILE = "heads.safetensors"
 _TOKENS = ("bos", "eos", "pad", "decoder_start", "forced_bos")
-_ADAPTER_ON_WHOLE_MODEL = """from transformers import AutoModelForImageTextToText
-from peft import PeftConfig, PeftModel
-
-base = AutoModelForImageTextToText.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path)
-model = PeftModel.from_pretrained(base, folder)"""
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -59,13 +56,14 @@ def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | tor
         else:
             model = _merged(module) if is_adapted(network.model) else network.model
             _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens)
-        module.tokenizer.save_pretrained(staging)
+        framing = (module.codec if network.core.can_generate() else network.reading).framing
+        with_defaults(module.tokenizer, framing).save_pretrained(staging)
         heads = {key: value.detach().cpu().clone().contiguous() for key, value in module.head_state().items()}
         if heads:
             save_file(heads, staging / HEADS_FILE)
         manifest = describe(module) | {"adapter": adapter}
         export_reference(module, manifest, staging)
-        (staging / "README.md").write_text(_model_card(module, manifest), encoding="utf-8")
+        (staging / "README.md").write_text(model_card(module, manifest), encoding="utf-8")
         manifest["files"] = sorted(entry.name for entry in staging.iterdir())
         (staging / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         _move_into(staging, folder)
@@ -116,9 +114,11 @@ def _with_other_parts(model: Any, module: Any, folder: Path) -> Any:
         return model
     try:
         whole = load_whole(name, module.hparams.get("trust_remote_code", False))
-    except (OSError, ValueError) as error:  # What was trained must not be lost with it.
-        warnings.warn(f"Only the language model is exported, as {name} cannot be read: {error}", stacklevel=1)
-        return model
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"The export needs the vision part of {name}, which cannot be read: {error}. Put that model back, and "
+            "export again. Nothing that was trained has been changed."
+        ) from error
     for part in ("get_decoder", "get_output_embeddings"):
         getattr(whole, part)().load_state_dict(getattr(model, part)().state_dict(), assign=True)
     for config in (whole.config, whole.config.get_text_config(decoder=True)):
@@ -159,6 +159,8 @@ def _merged(module: Any) -> Any:
             classifier = None if network.core.can_generate() else {"num_labels": 1}
             trusted = module.hparams.get("trust_remote_code", False)
             merged = load_model(folder, classifier=classifier, trust_remote_code=trusted).model
+        if classifier:
+            agree_on_padding(merged, module.tokenizer)
     for name, layer in network.model.named_modules():
         if getattr(getattr(layer, "weight", None), "quant_state", None) and not hasattr(layer, "base_layer"):
             from bitsandbytes.functional import dequantize_4bit
@@ -173,38 +175,3 @@ def _merged(module: Any) -> Any:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         merged.config.tie_word_embeddings = False
     return merged.merge_and_unload()
-
-
-def _model_card(module: Any, manifest: dict[str, Any]) -> str:
-    core, source = module.network.core, manifest["source"]
-    task = "Seq2SeqLM" if core.config.is_encoder_decoder else "ImageTextToText" if sees(core.config) else "CausalLM"
-    task = task if core.can_generate() else "SequenceClassification"
-    library, auto = ("peft", "AutoPeftModel") if manifest["adapter"] else ("transformers", "AutoModel")
-    code = f"from {library} import {auto}For{task}\n\nmodel = {auto}For{task}.from_pretrained(folder)"
-    if manifest["adapter"] and task == "ImageTextToText":
-        code = _ADAPTER_ON_WHOLE_MODEL
-    if manifest["adapter"] and core.can_generate():  # peft does not read where this model stops.
-        code = f"from transformers import GenerationConfig\n{code}\n"
-        code += "model.generation_config = GenerationConfig.from_pretrained(folder)"
-    base = f"base_model: {json.dumps(source)}\n" if source and not os.path.isabs(source) else ""
-    details = json.dumps(manifest["settings"] | manifest["state"], indent=2).replace("`", "\\u0060")
-    return f"""---
-library_name: {library}
-{base}tags: [lit_rl, {manifest["algorithm"].lower()}]
----
-
-# {core.config.model_type}, tuned with {manifest["algorithm"]}
-
-```python
-folder = "path/to/this/folder"
-{code}
-```
-
-`lit_rl.load("path/to/this/folder")` also restores any heads, and the way that prompts were framed.
-
-## Settings
-
-```json
-{details}
-```
-"""

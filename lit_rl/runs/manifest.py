@@ -16,6 +16,8 @@ from lit_rl import __version__
 from lit_rl.errors import require
 from lit_rl.models.load import reading, resolve_name
 from lit_rl.runs.stored_reference import describe_reference, has_other_reference
+from lit_rl.text.framing import Framing
+from lit_rl.text.served import without_defaults
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "lit_rl.json"
@@ -93,3 +95,12 @@ def read_manifest(name: str) -> dict[str, Any] | None:
         return None
     with reading(file):
         return check_format(json.loads(Path(file).read_text(encoding="utf-8")), name)
+
+
+def inherited(source: Any, tokenizer: Any) -> tuple[Any, Framing, dict[str, Any]]:
+    """What a model takes over from the export that it comes from, if any: a tokenizer, a framing and a saved state."""
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", "")
+    manifest = (read_manifest(resolve_name(name)) if name else None) or {"settings": {}, "state": {}}
+    tokenizer, defaults = without_defaults(tokenizer)
+    framing = Framing().with_variables(manifest["settings"].get("chat_template_kwargs"))
+    return tokenizer, framing.restored(defaults | manifest["state"]), manifest["state"]

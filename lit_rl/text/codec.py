@@ -7,6 +7,7 @@ generation prompt, up to and including its stop token.
 import copy
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Protocol, Self
@@ -14,11 +15,12 @@ from typing import Any, Protocol, Self
 from lit_rl.errors import UsageError, require
 from lit_rl.internals import sanitises_chats
 from lit_rl.text.example import Example, Prompt
+from lit_rl.text.framing import Framing
 from lit_rl.text.messages import Message, read_messages, split_reply_start
+from lit_rl.text.own_templates import with_template
 from lit_rl.text.template import QUESTION, Template
 from lit_rl.text.turns import between_replies, continued, reply_text
 
-FRAMING = ("add_special_tokens", "prompt_template", "as_chat", "system_prompt")
 _BREAK = "Qz7break7zQ"  # Put inside a text that spells a control token, where it is cut before it is tokenised.
 
 Columns = Mapping[str, Any] | None  # a row's, of which a chat uses `tools` and `chat_template_kwargs`
@@ -36,34 +38,34 @@ class Model(Protocol):
 class Codec:
     """Tokenises prompts as plain inference would, and dialogues turn by turn."""
 
-    def __init__(self, tokenizer: Any, policy: Model, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, tokenizer: Any, policy: Model, framing: Framing | None = None) -> None:
         self.tokenizer = tokenizer
-        self.chat_template_kwargs = dict(chat_template_kwargs or {})
-        self.tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas that every chat lists
-        # How a plain prompt is framed. A fit takes these from its data, and checkpoints and exports keep them.
-        self.add_special_tokens = True
-        self.prompt_template = "{prompt}"
-        self.as_chat = False
-        self.system_prompt: str | None = None
         self.has_encoder, self.vocabulary = policy.has_encoder, policy.vocabulary
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.stop_ids: list[int] = list(dict.fromkeys(eos + policy.stop_ids))
+        self._own_stops = eos + policy.stop_ids
         self.special_ids = frozenset(tokenizer.all_special_ids)
-        self._unspoken = {tokenizer.bos_token_id, tokenizer.pad_token_id, *self.stop_ids}
         self._adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
-        starts = [tokenizer.bos_token_id, *self.stop_ids, tokenizer.pad_token_id]
-        self.start_ids = [token for token in starts if token is not None][:1]
+        self._follow(framing or Framing())
 
-    def framed(self, **changes: Any) -> Self:
-        """A copy with other `tools`, `chat_template_kwargs` or settings of `FRAMING`."""
+    def _follow(self, framing: Framing) -> None:
+        """Work out what depends on the framing. After this a codec never changes."""
+        if framing.chat_template not in (None, self.tokenizer.chat_template):
+            self.tokenizer = with_template(self.tokenizer, framing.chat_template)
+        self.stop_ids: list[int] = list(dict.fromkeys([*self._own_stops, *framing.stop_ids]))
+        self.framing, self.tools = replace(framing, stop_ids=tuple(self.stop_ids)), framing.tools
+        bos, pad = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
+        self._unspoken = {bos, pad, *self.stop_ids}
+        self.start_ids = [token for token in (bos, *self.stop_ids, pad) if token is not None][:1]
+
+    def framed(self, framing: Framing | None = None, **changes: Any) -> Self:
+        """A codec with another framing, or with some fields of this one's changed."""
         other = copy.copy(self)
-        vars(other).update(changes)
-        return other
+        other._follow(replace(framing or self.framing, **changes))
+        return self if other.framing == self.framing else other
 
     def settings(self) -> list[Any]:
         """Whatever decides its ids, other than the tokenizer."""
-        names = (*FRAMING, "tools", "chat_template_kwargs", "has_encoder", "vocabulary", "stop_ids", "start_ids")
-        return [getattr(self, name) for name in names]
+        return [self.framing, self.has_encoder, self.vocabulary, self.start_ids]
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         first, broken, rest = text.partition(_BREAK)
@@ -88,7 +90,14 @@ class Codec:
         turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
         if any(isinstance(t, dict) and (t.get("tool_calls") or not isinstance(t.get("content"), str)) for t in turns):
             prompt = turns = read_messages(turns, "the prompt")
-        return Example(turns).as_chat(self.system_prompt).turns if self.as_chat or self.tools else prompt
+        return (
+            Example(turns).as_chat(self.framing.system_prompt).turns if self.framing.as_chat or self.tools else prompt
+        )
+
+    def plain_prompt(self, text: str) -> str:
+        """The text inside the prompt template, where `{bos}` is empty if the tokenizer adds one itself."""
+        bos = "" if self.framing.add_special_tokens and self._adds_bos else self.tokenizer.bos_token or ""
+        return self.framing.prompt_template.format(prompt=text, bos=bos, eos=self.tokenizer.eos_token or "")
 
     def prompt_ids(self, prompt: Prompt, columns: Columns = None) -> list[int]:
         """A string, alternating turns that end with a prompt, or messages. A last assistant message is continued."""
@@ -179,12 +188,9 @@ class Codec:
         return list(ids)
 
     def _plain_segments(self, turns: Sequence[str]) -> list[list[int]]:
-        bos, eos = self.tokenizer.bos_token or "", self.tokenizer.eos_token or ""
-        if self.add_special_tokens and self._adds_bos:
-            bos = ""
-        first = self.prompt_template.format(prompt=turns[0], bos=bos, eos=eos)
+        first = self.plain_prompt(turns[0])
         later = [self._continuation(before, text) for before, text in pairwise([first, *turns[1:]])]
-        return [self._opening(first, self.add_special_tokens), *later]
+        return [self._opening(first, self.framing.add_special_tokens), *later]
 
     def _continuation(self, before: str, text: str) -> list[int]:
         """The ids that `text` has after `before`, unless a token would straddle the boundary."""
@@ -199,7 +205,7 @@ class Codec:
         return tail if same_text else alone
 
     def _template(self, columns: Columns) -> Template:
-        return Template(self.tokenizer, self.tools, self.chat_template_kwargs).for_row(columns)
+        return Template(self.tokenizer, self.tools, self.framing.chat_template_kwargs).for_row(columns)
 
     def _cue(self, template: Template, context: list[Message]) -> tuple[str, list[int]]:
         """The context and the generation prompt, as text and as ids."""
@@ -268,10 +274,12 @@ class Codec:
 
 
 def trained_replies(messages: Sequence[Message]) -> list[int]:
-    """The places of the assistant's messages, but for one that opens the chat and those with a `weight` of 0."""
-    for place, message in enumerate(messages, 1):
-        weight = message.get("weight", 1)
-        require(weight in (0, 1), f"Message {place} has the weight {weight!r}. Use 0 for context, or 1 to train on it.")
-    return [
-        i for i, message in enumerate(messages) if i and message["role"] == "assistant" and message.get("weight", 1)
-    ]
+    """The places of the assistant's messages, but for one that opens the chat and those marked as context."""
+    marks = [{key: message.get(key, 1) for key in ("weight", "loss", "train")} for message in messages]
+    for place, own in enumerate(marks, 1):
+        for key, mark in own.items():
+            require(
+                mark in (0, 1),
+                f"Message {place} has the {key} {mark!r}. Use 0 or false for context, and 1 or true to train on it.",
+            )
+    return [i for i, message in enumerate(messages) if i and message["role"] == "assistant" and all(marks[i].values())]

@@ -34,6 +34,22 @@ CHATML_TOOLS = r"""
 {%- endfor %}
 {{- '<|im_start|>assistant\n' if add_generation_prompt }}
 """.strip()
+# How transformers' `parse_response` reads a reply in that format.
+CHATML_TOOLS_RESPONSE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "reasoning_content": {"open": "<think>", "close": "</think>"},
+        "tool_calls": {
+            "open": "<tool_call>",
+            "close": "</tool_call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": "<|im_end|>", "repeats": True, "join": ""},
+    },
+}
 BUILT_IN = {"chatml_tools": CHATML_TOOLS}
 
 
@@ -55,4 +71,6 @@ def with_template(tokenizer: Any, template: str) -> Any:
     """A tokenizer with this template. The caller's own tokenizer stays as it is."""
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template = template
+    if template == CHATML_TOOLS:  # Any parser that it had is for another format.
+        tokenizer.response_template = None
     return tokenizer

@@ -1,8 +1,7 @@
 """A tokenizer's chat template, and what it silently leaves out of a chat."""
 
 import json
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,13 +43,18 @@ PROBES: dict[str, list[Message]] = {
     "developer messages": [{"role": "developer", "content": MARK}, QUESTION],
     "user messages": [QUESTION | {"content": MARK}],
 }
-# A chat that loses one of these is refused. The loss of anything else gives a warning.
-ESSENTIAL = tuple(PROBES)[:4]
+CALLS = tuple(PROBES)[1:4]
 _probed: dict[tuple[str, str, str], bool | None] = {}
 
 
 def reasoning_of(message: Message) -> str:
     return next(filter(None, map(message.get, REASONING)), "")
+
+
+def with_inline_thought(message: Message) -> Message:
+    """The message with its reasoning at the start of its content, for a template that has no place for it."""
+    content = f"<think>{reasoning_of(message)}</think>\n{message.get('content') or ''}"
+    return {key: value for key, value in message.items() if key not in REASONING} | {"content": content}
 
 
 @dataclass(frozen=True)
@@ -78,23 +82,26 @@ class Template:
 
     def render(self, messages: Sequence[Message], cue: bool = False, **options: Any) -> Any:
         """The chat as text. With `cue`, the generation prompt follows it."""
+        return self._apply(self.in_own_form(messages), cue, **options)
+
+    def in_own_form(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages with their content and arguments in the form that this template reads."""
         if self._takes("user messages", "parts"):
             messages = [_in_form(message, "parts") for message in messages]
         if any(message.get("tool_calls") for message in messages) and self._takes("tool calls", "json"):
             messages = [_in_form(message, "json") for message in messages]
-        return self._apply(messages, cue, **options)
+        return list(messages)
 
-    def check(self, messages: Sequence[Message]) -> None:
-        """Refuse a chat that would lose its tools, calls or results, and warn of smaller losses."""
+    def check(self, messages: Sequence[Message], things: Collection[str] = PROBES) -> None:
+        """Refuse a chat that would lose one of these things."""
         held = {f"{message['role']} messages" for message in messages} | ({"`tools`"} if self.tools else set())
         for message in messages:
             if calls := message.get("tool_calls"):
                 held |= {"tool calls"} | ({"all but one of a message's tool calls"} if len(calls) > 1 else set())
                 held |= {"the text beside a tool call"} if message.get("content") else set()
-        for thing in PROBES:
+        for thing in things:
             if thing in held and self._probe(thing) is False:
-                require(thing not in ESSENTIAL, f"The chat template leaves out {thing}. {OTHER_TEMPLATE}.")
-                warnings.warn(f"The chat template leaves out {thing}, which the model will not see.", stacklevel=1)
+                raise UsageError(f"The chat template leaves out {thing}. {OTHER_TEMPLATE}, or remove them.")
 
     def shows(self, messages: Sequence[Message], *keys: str) -> bool:
         """Whether what the last message has under these keys reaches the text."""

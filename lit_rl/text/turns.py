@@ -4,13 +4,13 @@ Nothing here needs markers in the template. Each text is found from the differen
 """
 
 import re
-import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from os.path import commonprefix
 
 from lit_rl.errors import UsageError, require
 from lit_rl.text.messages import Message
-from lit_rl.text.template import MARK, QUESTION, REASONING, Template, calling, reasoning_of
+from lit_rl.text.template import MARK, QUESTION, REASONING, Template, calling, reasoning_of, with_inline_thought
 
 _PIECES = re.compile(r"(?s)<[^<>\s]+>|\[[^\[\]\s]+\]|.")  # Renderings are compared without cutting a tag in half.
 _OPEN_THOUGHT = re.compile(r"<think>(\s*)\Z")
@@ -45,13 +45,10 @@ def reply_text(template: Template, context: Sequence[Message], cue: str, reply: 
     if opened and (lost or (skipped and "</think>" not in text)):  # The model has to finish the open thought.
         thought = reasoning.strip() + opened[1] if reasoning.strip() else ""
         return thought + (text if text.lstrip().startswith("</think>") else f"</think>{opened[1] * 2}{text}")
-    if lost:
-        warnings.warn(
-            "The chat template leaves out a reply's reasoning, so only the answer is trained. To train both, try "
-            "chat_template_kwargs={'enable_thinking': True}, or start `content` with <think>…</think>.",
-            stacklevel=1,
-        )
-    elif skipped.strip() and reasoning.strip() and not opened:
+    thinking = replace(template, variables={**template.variables, "enable_thinking": True})
+    if lost and not thinking.shows([*context, reply], *REASONING):
+        return reply_text(template, context, cue, with_inline_thought(reply))
+    if lost or (skipped.strip() and reasoning.strip() and not opened):
         raise ThinkingIsOff(
             f"Message {len(context) + 1} has reasoning, but the generation prompt turns thinking off. Turn it on in "
             "chat_template_kwargs, as with {'enable_thinking': True}, or remove the reasoning."

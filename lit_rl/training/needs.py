@@ -12,6 +12,7 @@ from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.sampling import Sampling
 from lit_rl.text.codec import Codec
+from lit_rl.text.framing import Framing
 from lit_rl.types import Prompt, View
 
 
@@ -83,14 +84,14 @@ class Findings:
     """What a data module can tell the algorithm once it has read its rows.
 
     Args:
-        framing: How it framed the prompts, as attributes of a `Codec`.
+        framing: How it framed the prompts.
         max_length: Its limit on a row's tokens.
         kind: What a reward model's rows hold: "pairs", "labels" or "scores".
         reward: The task's own reward, for a module that has none.
         mean_score: Of the rows, if they have scores. For good and bad rows it is the share of good ones.
     """
 
-    framing: Mapping[str, Any] = field(default_factory=dict)
+    framing: Framing | None = None
     max_length: int | None = None
     kind: str | None = None
     reward: Rewards | None = None

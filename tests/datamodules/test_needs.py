@@ -69,7 +69,7 @@ def test_the_chosen_template_and_its_variables_are_saved():
     Path("mine.jinja").unlink()
     for saved in ("out", "saved.ckpt"):
         assert module.tokenizer.decode(lit_rl.load(saved).codec.prompt_ids(HI)) == "glad:hi"
-    assert transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(HI, tokenize=False) == ":hi"
+    assert transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(HI, tokenize=False) == "glad:hi"
     with pytest.raises(UsageError, match="chat_template must be"):
         tiny.module("SFT", chat_template="mine.jinja")
 

@@ -143,6 +143,7 @@ Q = "<user>q<end> <assistant>"
         (PLAIN, [user("p"), user(), reply()], ["<user>p<end> " + Q + "[a<end>]"]),
         (PLAIN, [reply("hi"), user(), reply()], ["<assistant>hi<end> " + Q + "[a<end>]"]),
         (PLAIN, [user(), reply(weight=0), *FOUR[2:]], [Q + "a<end> <user>r<end> <assistant>[b<end>]"]),
+        (PLAIN, [user(), reply(loss=False), *FOUR[2:]], [Q + "a<end> <user>r<end> <assistant>[b<end>]"]),
         (PLAIN, [*FOUR[:3], reply("b", weight=0)], [Q + "[a<end>]"]),
         (PLAIN, {"messages": FOUR[:2], "tools": SCHEMAS}, ["tool f;" + Q + "[a<end>]"]),
         (
@@ -198,8 +199,19 @@ def test_a_row_overrides_the_modules_template_variables():
     assert marked(row, FORGETS, **off) == [Q + "[<think>t</think>a<end>]"]
     with pytest.raises(UsageError, match="turns thinking off"):
         marked(THOUGHTS[:2], FORGETS, **off)
-    with pytest.warns(match="trained with thinking on"):
-        assert marked(THOUGHTS[:2], FORGETS.replace("is false", "is not true")) == [Q + "[<think>t</think>a<end>]"]
+
+
+def test_thinking_that_the_rows_need_stays_on():
+    trained = module(FORGETS.replace("is false", "is not true"))
+    data = TextDataModule([{"messages": FOUR[:2]}, {"messages": THOUGHTS[:2]}])
+    tiny.fit(trained, data)
+    trained.export("out")
+    expected = tokenizer().encode("<user>q<end>\n<assistant>")
+    assert [record["ids"] for record in data.splits["train"][""].records] == [expected] * 2
+    for served in (trained, lit_rl.load("out"), lit_rl.SFT("out")):
+        assert served.as_prompts([[user()]]).prompt_lists() == [expected]
+    plain = transformers.AutoTokenizer.from_pretrained("out")
+    assert plain.apply_chat_template([user()], add_generation_prompt=True)["input_ids"] == expected
 
 
 @pytest.mark.parametrize(
@@ -218,6 +230,12 @@ def test_a_row_overrides_the_modules_template_variables():
             "tool messages",
         ),
         (PLAIN.replace("%}<assistant>", "%}<system>"), FOUR, "does not follow the generation prompt"),
+        (CALLS_ALONE, [user(), call(content="so")], "leaves out the text beside a tool call"),
+        (
+            PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+            [{"role": "system", "content": "s"}, *FOUR],
+            "leaves out system messages",
+        ),
         (PLAIN, [user(), reply(weight=0.5)], "Message 2 has the weight 0.5"),
         (PLAIN, [user(), reply(weight=0)], "no reply to train on"),
         ("{{ 1 + messages }}", FOUR, "refuses these messages"),
@@ -228,11 +246,16 @@ def test_what_would_be_misread_is_refused(chat, row, message):
         marked(row, chat)
 
 
-def test_smaller_losses_are_warned_of():
-    with pytest.warns(match="leaves out a reply's reasoning"):
-        assert marked(THOUGHTS[:2]) == [Q + "[a<end>]"]
-    with pytest.warns(match="leaves out the text beside a tool call"):
-        assert marked([user(), call(content="so")], CALLS_ALONE) == [Q + "[f(1)<end>]"]
+def test_reasoning_is_kept_where_the_template_has_no_place_for_it():
+    assert marked(THOUGHTS[:2]) == [Q + "[<think>t</think> a<end>]"]
+    scorer = lit_rl.RewardModel(
+        tiny.model("classifier", id2label={0: "r"}), tokenizer=with_template(tokenizer(), PLAIN)
+    )
+    row = {"prompt": [user()], "chosen": [reply(thinking="t")], "rejected": [reply()]}
+    assert read(sequences(row, scorer))[0] == "<user>q<end>\n<assistant><think>t</think>\na<end>\n"
+    scorer = lit_rl.RewardModel(scorer.backbone.model, tokenizer=with_template(tokenizer(), OPENS))
+    with pytest.raises(UsageError, match="strips a reply's reasoning"):
+        sequences(row, scorer)
 
 
 @pytest.mark.parametrize(
