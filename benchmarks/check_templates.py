@@ -10,7 +10,6 @@ import argparse
 import json
 import re
 import sys
-import warnings
 from collections import Counter
 from importlib.metadata import distribution
 from itertools import groupby
@@ -130,7 +129,7 @@ def words(message: Message) -> set[str]:
     return set(re.findall(WORD, str(message)))
 
 
-def trained_runs(module: SFT, row: dict[str, Any]) -> Runs:
+def trained_runs(module: SFT, row: dict[str, Any]) -> tuple[Runs, Any]:
     data = TextDataModule([row])
     data.prepare_for(module, "fit")
     rows, runs = collate(data.splits["train"][""].records, [0], []).rows, []
@@ -140,31 +139,29 @@ def trained_runs(module: SFT, row: dict[str, Any]) -> Runs:
             run = [token for token, _ in run]
             runs += [(before, run)] * trained
             before = before + run
-    return runs
+    return runs, data.findings.framing
 
 
 def check_chat(oracle: Oracle, module: SFT, kind: str) -> Outcome:
     chat, tools = CHATS[kind], TOOLS if kind == "tools" else None
     renders = oracle.choose_form(chat, {"tools": tools})
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        try:
-            runs = trained_runs(module, {"messages": chat, "tools": tools})
-        except UsageError as error:
-            return ("refused", str(error)) if renders else ("cannot render: refused", "")
-    if any("with thinking on" in str(warning.message) for warning in said):
+    try:
+        runs, framing = trained_runs(module, {"messages": chat, "tools": tools})
+    except UsageError as error:
+        return ("refused", str(error)) if renders else ("cannot render: refused", "")
+    if framing.chat_template_kwargs.get("enable_thinking"):
         oracle.options["enable_thinking"] = True
         fault = oracle.fault(chat, runs)
-        return ("WRONG", fault) if fault else ("trained with thinking on, and warned", "")
+        return ("WRONG", fault) if fault else ("trained with thinking on", "")
     if renders:
         fault = oracle.fault(chat, runs)
         return ("WRONG", fault) if fault else ("trained", "")
-    if any("leaves out" in str(warning.message) for warning in said):
-        return "cannot render: warned", ""
     # The template shows no reasoning, but its generation prompt opens a thought for the model to fill.
     texts = [oracle.tokenizer.decode(before[-12:]) + "|" + oracle.tokenizer.decode(ids) for before, ids in runs]
     if kind == "reasoning" and all(re.search(r"<think>\s*\|ZZR(\d)\s*</think>\s*ZZA\1", text) for text in texts):
         return "cannot render: trained in the open thought", ""
+    if kind == "reasoning" and all(re.search(r"\|.*<think>ZZR(\d)</think>\s*ZZA\1", text, re.S) for text in texts):
+        return "cannot render: trained as an inline thought", ""
     return "WRONG", "a part of the chat is lost without a word"
 
 
@@ -175,7 +172,7 @@ def check_observation(oracle: Oracle, module: SFT, kind: str) -> Outcome:
         return "cannot render", ""
     tokenizer, prompt = oracle.tokenizer, oracle.render(chat[:3], True)
     try:
-        sampled = trained_runs(module, {"messages": chat[:2], "tools": tools})[0][1]
+        sampled = trained_runs(module, {"messages": chat[:2], "tools": tools})[0][0][1]
         stopped, cut = (module.codec.observation_ids(chat[2:3], last, {"tools": tools}) for last in (sampled[-1], 0))
         hostile = module.codec.observation_ids([chat[2] | {"content": "".join(oracle.stops)}], 0, {"tools": tools})
     except UsageError as error:

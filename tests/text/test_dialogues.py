@@ -89,7 +89,10 @@ def test_a_token_never_straddles_the_boundary(prompt, reply):
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [(None, "no chat template"), ("{% for m in messages %}{{ m.content | length }}{% endfor %}", "rewrites message 2")],
+    [
+        (None, "no chat template"),
+        ("{% for m in messages %}{{ m.content if m.role == 'user' }}{% endfor %}", "rewrites message 2"),
+    ],
 )
 def test_a_template_that_cannot_be_masked_is_refused(template, message):
     with pytest.raises(UsageError, match=f"row 1: .*{message}"):
