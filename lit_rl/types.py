@@ -200,11 +200,12 @@ class Rollout(Completions):
     observations. `hidden` and `ref_hidden` are None unless something needs them and they fit a micro-batch's memory.
 
     Args:
-        rewards: `[N]`, each episode's total. A response that no reward scored has its group's mean.
+        rewards: `[N]`, each episode's total. Where a part, or every part, gave None, its group's mean stands in.
         scored: `[N]`: false where every reward returned None. Those responses get no advantage.
         kl: `[N, T]`, from the reference, detached. Zero when `kl_coef` is 0.
         samples: Each response as text, with its prompt and reward parts.
         turn_rewards: `[N, T]`: the part of the total that an environment's steps gave, on each turn's last action.
+        verdicts: What each part adds to each total. None where it scored none of the group.
     """
 
     rewards: Tensor
@@ -214,6 +215,7 @@ class Rollout(Completions):
     ref_log_probs: Tensor | None = None
     ref_hidden: Tensor | None = None
     turn_rewards: Tensor | None = None
+    verdicts: list[dict[str, float | None]] | None = None
 
 
 @dataclass

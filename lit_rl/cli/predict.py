@@ -10,7 +10,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rl.cli.app import App
-from lit_rl.cli.output import check_output, write_output
+from lit_rl.cli.output import check_output, is_table, write_output
+from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
 from lit_rl.terminal import as_text, response_of, show, show_table
@@ -18,7 +19,6 @@ from lit_rl.training.metrics import pass_at_k
 from lit_rl.types import Sample
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")  # A chat reads differently without these.
 
 
 class Predict(App):
@@ -28,7 +28,7 @@ class Predict(App):
         parser.add_argument("--input", help="A file of rows. By default the data's test or validation rows.")
         parser.add_argument("--output", help="A .jsonl, .csv or .tsv file for the input's rows and their responses.")
         parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
-        parser.add_argument("--best", action="store_true", help="Keep only each prompt's highest reward.")
+        parser.add_argument("--best", action="store_true", help="Keep only each prompt's best, as data for SFT.")
         parser.add_argument(
             "--pairs",
             action="store_true",
@@ -77,10 +77,12 @@ class Predict(App):
         groups = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
         passes = pass_at_k(sample for group in groups for sample in group)
         if config["best"]:
-            groups = [[max(group, key=lambda s: (s.get("reward") is not None, s.get("reward")))] for group in groups]
+            groups = [[max(group, key=_rank)] for group in groups]
         if config["output"]:
-            rows = list(_pairs(groups, config["margin"]) if config["pairs"] else self._output_rows(groups))
-            write_output(Path(config["output"]).expanduser(), rows)
+            output = Path(config["output"]).expanduser()
+            table = is_table(output)
+            rows = list(pairs(groups, config["margin"], table) if config["pairs"] else self._output_rows(groups, table))
+            write_output(output, rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
         if len(passes) > 1:
             show(", ".join(f"{name}: {chance:.3f}" for name, chance in passes.items()))
@@ -95,7 +97,12 @@ class Predict(App):
             "At temperature 0 every candidate would be the same. Set --sampling.temperature or --sampling.num_beams.",
         )
         for name, column in module.reward.missing_columns(columns):
-            rank_zero_warn(f"The reward {name} needs `{column}`, which these rows lack, so it is left out.")
+            lack, part = f"The reward {name} needs `{column}`, which these rows lack", module.reward.parts.get(name)
+            require(
+                not (part and part.weight and (self.config["best"] or self.config["pairs"])),
+                f"{lack}, so no candidate can be called the best. Add that column, or give another --model.reward.",
+            )
+            rank_zero_warn(f"{lack}, so it is left out.")
             module.reward.parts.pop(name, None)
         scores = module.reward or module.episode_rules.factories
         for flag in ("best", "pairs"):
@@ -105,7 +112,7 @@ class Predict(App):
             "A pair holds two single replies, so --pairs cannot be made of episodes with an environment or tools.",
         )
 
-    def _output_rows(self, groups: list[list[Sample]]) -> Iterator[dict[str, Any]]:
+    def _output_rows(self, groups: list[list[Sample]], table: bool) -> Iterator[dict[str, Any]]:
         data = self.datamodule
         by_origin = {group[0]["origin"]: group for group in groups}
         source, split = data.predict_source()
@@ -114,24 +121,23 @@ class Predict(App):
             for sample in by_origin.get(origin, ()):
                 names = ["prediction", "probabilities"] if "prediction" in sample else ["response", "reward", "rewards"]
                 names += [name for name in ("turns", "figures") if name in sample]
+                added = {name: sample[name] for name in (["reward"] if self.model.view == "texts" else names)}
                 result = dict(row)
-                for name in ["reward"] if self.model.view == "texts" else names:
-                    key = name
+                if self.config["best"] and "response" in added:
+                    result = with_new_reply(row, sample, data.columns, table)
+                elif "turns" in sample:
+                    added |= episode_columns(sample)
+                for key, value in added.items():
                     while key in result:  # The input's own column stays as it is.
                         key = f"new_{key}"
-                    result[key] = sample[name]
+                    result[key] = value
                 yield result
 
 
-def _pairs(groups: list[list[Sample]], margin: float) -> Iterator[dict[str, Any]]:
-    """A prompt whose candidates all have nearly the same reward gives no pair."""
-    for group in groups:
-        ranked = sorted((sample for sample in group if sample["reward"] is not None), key=lambda s: s["reward"])
-        if ranked and ranked[-1]["reward"] - ranked[0]["reward"] > margin:
-            worst, best = ranked[0], ranked[-1]
-            pair = {"prompt": best["prompt"], "chosen": best["response"], "rejected": worst["response"]}
-            framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}
-            yield pair | framing | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
+def _rank(sample: Sample) -> tuple[bool, float, int]:
+    """Between equal totals, one that rests on more verdicts is the better."""
+    verdicts = sum(score is not None for score in sample.get("rewards", {}).values())
+    return sample.get("reward") is not None, sample.get("reward") or 0.0, verdicts
 
 
 def _show(groups: list[list[Sample]], limit: int) -> None:

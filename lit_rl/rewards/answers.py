@@ -4,6 +4,12 @@ import re
 from fractions import Fraction
 
 _MARKER = re.compile(r"####|\\boxed\s*\{|<answer>|\banswer(?: is|\**:)", re.IGNORECASE)
+# What may stand between a marker and its value. Other words, as in "this answer is right", only speak of the answer.
+_LEADS_TO_VALUE = re.compile(
+    r"(?:[\s:*_,=~≈]|\b(?:about|actually|approximately|around|equal to|exactly|hence|in fact|indeed|instead|just|now"
+    r"|really|roughly|simply|still|then|therefore|thus)\b)*+(?:[-−+$€£\\(\[{√π]|\.?\d|[a-z]\b *[-+*/^=])",
+    re.IGNORECASE,
+)
 # 1,234.5 and $18 and -3/4 and .5. A minus sign counts only where it cannot be a hyphen or a subtraction.
 _NUMBER = re.compile(
     r"(?:(?<![\w)])(-)[$€£]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)(?:/([1-9]\d*))?"
@@ -30,12 +36,6 @@ _AFTER = re.compile(
     r" *(?:[\^√π]|\\(?:sqrt|pi|[dt]?frac|sin|cos|tan|log|ln|pm)|sqrt|pi\b|[-+*/] *[$€£]?(?:[\d(\\]|[a-z]\b(?<![hms])))"
     r"|(?!(?:[kcm]?[mgl]|[shp]|st|nd|rd|th|[ap]m|ft|in|lb|oz|hr)\b)[a-z]{1,2}\b"
 )
-
-
-def without_reasoning(text: str) -> str:
-    """Less what is in `<think>` tags. The prompt may have opened one, and the length limit may have cut one off."""
-    text = re.sub(r"(?s)<think>.*?(?:</think>|\Z)", "\n", text)
-    return text.rpartition("</think>")[2]
 
 
 def final_number(text: str, is_answer: bool = False) -> Fraction | None:
@@ -77,8 +77,10 @@ def as_latex(text: str) -> str:
 
 
 def _stated(text: str) -> tuple[str | None, bool]:
-    """What follows the last marker, and whether a box or a tag says where that ends."""
-    marker = next(reversed(list(_MARKER.finditer(text))), None)
+    """What follows the last marker that states a value, and whether a box or a tag says where that ends."""
+    markers = list(_MARKER.finditer(text))
+    stating = [found for found in markers if found[0][-1] in "{>" or _LEADS_TO_VALUE.match(text, found.end())]
+    marker = next(reversed(stating or markers), None)
     if marker is None:
         return None, False
     rest = text[marker.end() :]

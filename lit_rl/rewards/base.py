@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lit_rl.errors import require, require_at_least, require_positive
+from lit_rl.text.replies import ParsedReply, opens_thought, read_text
 
 RewardFunction = Callable[..., Any]
 
@@ -19,15 +20,15 @@ class Patience(NamedTuple):
 class Reward:
     """Scores completions. Wrap a function, or subclass and write `__call__`.
 
-    A reward is called with those of `prompts`, `completions`, `completion_ids`, `finished` and the row's
-    other columns that it accepts, each a list, and with TRL's `trainer_state`, `log_metric` and `log_extra`. For
-    each completion it returns a number, None, or a dict with `score` and further figures to log. For chat rows,
+    A reward is called with those of `prompts`, `completions`, `completion_ids`, `finished`, `parsed_replies` and the
+    row's other columns that it accepts, each a list, and with TRL's `trainer_state`, `log_metric` and `log_extra`.
+    For each completion it returns a number, None, or a dict with `score` and further figures to log. For chat rows,
     each prompt and each completion is a list of messages.
 
     Args:
-        function: What to call, if this class is not subclassed.
+        function: What to call, if this class is not subclassed. Another `Reward` keeps each setting not given here.
         name: Its mean is logged as `train/reward/<name>`. By default the function's or class's name.
-        weight: Its factor in the sum. 0 makes it a judge, which is logged and never trained on.
+        weight: Its factor in the sum, by default 1. 0 makes it a judge, which is logged and never trained on.
         retries: Further tries after an exception or a time-out, with a pause that doubles each time.
         timeout: The seconds that one try may take.
         per_call: The most completions to give to one call. The calls run side by side, and each has its own
@@ -45,7 +46,7 @@ class Reward:
         self,
         function: RewardFunction | None = None,
         name: str | None = None,
-        weight: float = 1.0,
+        weight: float | None = None,
         retries: int = 0,
         timeout: float | None = None,
         per_call: int | None = None,
@@ -56,10 +57,19 @@ class Reward:
             require(callable(function), f"A reward must be a function or a Reward, not {function!r}.")
             self.function = function
         named = getattr(function, "func", function) or self  # functools.partial keeps the name on `func`
-        self.name = name or self.name or getattr(named, "__name__", type(named).__name__)
-        self.weight = weight
-        given = Patience(retries, timeout, per_call)
-        self.patience = function.patience if isinstance(function, Reward) and not any(given) else given
+        inner = named if isinstance(named, Reward) and named is not self else Reward
+        self.name = name or self.name or inner.name or getattr(named, "__name__", type(named).__name__)
+        self.weight = inner.weight if weight is None else weight
+        kept = inner.patience
+        self.patience = Patience(retries or kept.retries, timeout or kept.timeout, per_call or kept.per_call)
+        if inner.needs:
+            self.needs = (*self.needs, *inner.needs)
+
+    @property
+    def unwrapped(self) -> "Reward":
+        """The innermost `Reward` that this one merely wraps, or itself."""
+        wraps = type(self).__call__ is Reward.__call__
+        return self.function.unwrapped if wraps and isinstance(self.function, Reward) else self
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if self.function is None:
@@ -82,6 +92,22 @@ Rewards = list[Reward | RewardFunction] | Reward | RewardFunction
 def text_of(value: Any) -> str:
     """A string as it is, or the content of the last of some messages."""
     return value if isinstance(value, str) else value[-1]["content"]
+
+
+def answers_of(completions: list[Any], inputs: dict[str, Any]) -> list[str]:
+    """What each completion says, without thoughts, calls or observations. In a chat that is its last reply.
+
+    `inputs` are the reward's other keywords. Called by hand, without `parsed_replies`, it goes by the text alone.
+    """
+    prompts = inputs.get("prompts") or [""] * len(completions)
+    parsed: list[list[ParsedReply]] = inputs.get("parsed_replies") or [
+        [read_text(text_of(completion), isinstance(prompt, str) and opens_thought(prompt))]
+        for completion, prompt in zip(completions, prompts, strict=True)
+    ]
+    return [
+        "\n".join(reply.text for reply in (replies if isinstance(completion, str) else replies[-1:]))
+        for completion, replies in zip(completions, parsed, strict=True)
+    ]
 
 
 def column_of(columns: dict[str, Any], name: str) -> list[Any]:

@@ -10,10 +10,11 @@ from lit_rl.errors import UsageError, require
 from lit_rl.rewards.base import Reward, Rewards
 from lit_rl.rewards.calling import Call, Scores, function_of, score_side_by_side
 from lit_rl.rewards.extras import EXTRAS
+from lit_rl.rewards.verdicts import Verdicts, total
 from lit_rl.types import Message, Prompt
 from lit_rl.user_code import keywords_of
 
-STANDARD_INPUTS = ("prompts", "completions", "completion_ids", "finished")
+STANDARD_INPUTS = ("prompts", "completions", "completion_ids", "finished", "parsed_replies")
 
 
 class WeightedSum:
@@ -96,9 +97,15 @@ class WeightedSum:
         ]
         shared = inputs, origins, figures or [{} for _ in origins], self.progress
         parts = score_side_by_side([Call(name, reward, *shared) for name, reward in self.parts.items()])
-        weighted = [(reward.weight, parts[name]) for name, reward in self.parts.items() if reward.weight]
-        terms = [[w * x for w, part in weighted if (x := part[i]) is not None] for i in range(len(responses))]
-        return [sum(row) if row else None for row in terms], parts
+        return [total(row) for row in self.verdicts(parts, len(responses))], parts
+
+    def verdicts(self, parts: Mapping[str, Scores], count: int) -> list[Verdicts]:
+        """For each of `count` responses, the weighted scores that its total is made of."""
+        weights = {name: reward.weight for name, reward in self.parts.items() if reward.weight}
+        return [
+            {name: None if (score := parts[name][i]) is None else weight * score for name, weight in weights.items()}
+            for i in range(count)
+        ]
 
 
 def _by_column(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

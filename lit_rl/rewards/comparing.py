@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from lit_rl.errors import require_at_least, require_choice
-from lit_rl.rewards.base import Reward, column_of, text_of
+from lit_rl.rewards.base import Reward, answers_of, column_of, text_of
 
 
 def normalised(text: str) -> str:
@@ -28,7 +28,7 @@ def is_copy(response: str, original: str) -> bool:
 
 
 class Comparison(Reward):
-    """The base of rewards that compare each response with its prompt, or with a column.
+    """The base of rewards that compare each response, less any thought, with its prompt or with a column.
 
     Args:
         against: "prompts", or the name of a column such as "completion".
@@ -41,9 +41,9 @@ class Comparison(Reward):
         self.needs = (against,)
 
     def __call__(self, completions: list[Any], **columns: Any) -> list[float | None]:
-        originals = column_of(columns, self.needs[0])
+        responses, originals = answers_of(completions, columns), column_of(columns, self.needs[0])
         rows = [row for row, original in enumerate(originals) if original is not None]
-        sides = ([normalised(text_of(side[row])) for row in rows] for side in (completions, originals))
+        sides = ([normalised(text_of(side[row])) for row in rows] for side in (responses, originals))
         scores = dict(zip(rows, self.compare(*sides), strict=True)) if rows else {}
         return [scores.get(row) for row in range(len(completions))]
 

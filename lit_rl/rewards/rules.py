@@ -5,9 +5,12 @@ from fractions import Fraction
 from typing import Any
 
 from lit_rl.errors import UsageError, require, require_at_least
-from lit_rl.rewards.answers import as_latex, final_number, is_wording, without_reasoning
-from lit_rl.rewards.base import Reward, column_of, text_of
+from lit_rl.rewards.answers import as_latex, final_number, is_wording
+from lit_rl.rewards.base import Reward, answers_of, column_of, text_of
 from lit_rl.rewards.symbolic import are_equal
+from lit_rl.text.replies import ParsedReply, read_text
+
+Parsed = list[list[ParsedReply]] | None  # None where a reward is called by hand
 
 
 class UnfinishedPenalty(Reward):
@@ -28,10 +31,10 @@ class UnfinishedPenalty(Reward):
 class FinalAnswer(Reward):
     """1 if the response's final answer equals the row's answer, and 0 otherwise. None if the row has no answer.
 
-    The final answer follows the last `####`, `\\boxed{`, `<answer>` or "answer is", or else is the last number in
-    the text. Of a sum such as 48 + 24 = 72 it is the result. Reasoning in `<think>` tags does not count. Numbers
-    are compared by value, so $1,250.00 is 1250 and 1/2 is 0.5. Where the row's answer is not a number, such as
-    `2\\sqrt{3}`, math-verify compares the two, which needs the `maths` extra.
+    The final answer is the last value that follows `####`, `\\boxed{`, `<answer>` or "answer is", or else the last
+    number in the text. Of a sum such as 48 + 24 = 72 it is the result. A thought does not count, even if it was cut
+    off. Numbers are compared by value, so $1,250.00 is 1250 and 1/2 is 0.5. Where the row's answer is not a number,
+    such as `2\\sqrt{3}`, math-verify compares the two, which needs the `maths` extra.
 
     Args:
         column: The column with the answer, which may be a number, a formula or a worked solution.
@@ -45,12 +48,14 @@ class FinalAnswer(Reward):
 
     def __call__(self, completions: list[Any], **columns: Any) -> list[float | None]:
         return [
-            None if answer is None else float(self._is_right(without_reasoning(text_of(completion)), answer))
-            for completion, answer in zip(completions, column_of(columns, self.needs[0]), strict=True)
+            None if answer is None else float(self._is_right(response, answer))
+            for response, answer in zip(
+                answers_of(completions, columns), column_of(columns, self.needs[0]), strict=True
+            )
         ]
 
     def _is_right(self, response: str, answer: Any) -> bool:
-        solution = without_reasoning(str(answer))
+        solution = read_text(str(answer)).text
         right = Fraction(solution) if type(answer) in (int, float) else final_number(solution, is_answer=True)
         if right is not None:
             return final_number(response) == right
@@ -60,6 +65,8 @@ class FinalAnswer(Reward):
 
 class Pattern(Reward):
     """1 if a regular expression is found in the response, and 0 otherwise. `.` also matches a line break.
+
+    It reads what the model wrote, with any thought, so that it can check a format.
 
     Args:
         pattern: Anchor it with `^` and `$` to describe the whole response.
@@ -74,15 +81,19 @@ class Pattern(Reward):
         except re.error as error:
             raise UsageError(f"The pattern {pattern!r} is not a regular expression: {error}.") from error
 
-    def __call__(self, completions: list[Any], **_: Any) -> list[float]:
-        return [float(bool(self.pattern.search(text_of(completion)))) for completion in completions]
+    def __call__(self, completions: list[Any], parsed_replies: Parsed = None, **_: Any) -> list[float]:
+        texts = [
+            parsed_replies[i][-1].written if parsed_replies and not isinstance(completion, str) else text_of(completion)
+            for i, completion in enumerate(completions)
+        ]
+        return [float(bool(self.pattern.search(text))) for text in texts]
 
 
 class Length(Reward):
     """−|tokens − target| / target: 0 at the target length, and −1 at none or at twice as much.
 
     Args:
-        target: In the policy's tokens.
+        target: In tokens that the policy wrote. An episode's observations do not count.
         allow_shorter: Penalise only what is longer.
         name: The name in the metrics.
         weight: Its factor in the sum.
@@ -93,8 +104,9 @@ class Length(Reward):
         require_at_least(1, target=target)
         self.target, self.allow_shorter = target, allow_shorter
 
-    def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
-        excess = [len(ids) / self.target - 1 for ids in completion_ids]
+    def __call__(self, completion_ids: list[list[int]], parsed_replies: Parsed = None, **_: Any) -> list[float]:
+        written = [sum(reply.tokens for reply in replies) for replies in parsed_replies or ()]
+        excess = [count / self.target - 1 for count in written or map(len, completion_ids)]
         return [-max(x, 0.0 if self.allow_shorter else -x) for x in excess]
 
 

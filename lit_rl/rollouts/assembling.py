@@ -4,12 +4,17 @@ import torch
 from torch import Tensor
 
 from lit_rl.rewards.calling import Scores
+from lit_rl.rewards.verdicts import Verdicts, filled, total
 from lit_rl.rollouts.episodes import Episode
 from lit_rl.types import Completions, Rollout, padded
 
 
 def assemble(
-    episodes: list[Episode], turns: list[Completions], totals: Scores, parts: dict[str, Scores], group_size: int
+    episodes: list[Episode],
+    turns: list[Completions],
+    verdicts: list[Verdicts],
+    parts: dict[str, Scores],
+    group_size: int,
 ) -> Rollout:
     """`turns` holds what the sampler returned for each turn, with a row for each episode that got so far."""
     device = turns[0].mask.device
@@ -28,11 +33,13 @@ def assemble(
 
     log_probs = laid_out([turn.old_log_probs for turn in turns])
     states = [turn.hidden for turn in turns if turn.hidden is not None]
+    verdicts = [row for i in range(0, len(verdicts), group_size) for row in filled(verdicts[i : i + group_size])]
+    totals = [total(row) for row in verdicts]
     samples = [episode.describe() for episode in episodes]
     for i, (sample, log_prob) in enumerate(zip(samples, log_probs.sum(1).tolist(), strict=True)):
         sample["reward"], sample["rewards"] = totals[i], {name: part[i] for name, part in parts.items()}
         sample["nll"] = -log_prob / sample["length"]
-    scored = torch.tensor([total is not None for total in totals])
+    scored = torch.tensor([x is not None for x in totals])
     return Rollout(
         prompt_ids=prompt_ids,
         prompt_mask=prompt_mask,
@@ -43,11 +50,12 @@ def assemble(
         old_log_probs=log_probs,
         finished=torch.tensor([episode.finished for episode in episodes]),
         hidden=laid_out(states) if len(states) == len(turns) else None,
-        rewards=_filled(torch.tensor([total or 0.0 for total in totals]), scored, group_size),
+        rewards=_filled(torch.tensor([x or 0.0 for x in totals]), scored, group_size),
         scored=scored,
         kl=torch.zeros_like(log_probs),
         samples=samples,
         turn_rewards=_turn_rewards(episodes, ids.shape) if episodes[0].world else None,
+        verdicts=verdicts,
     ).to(device)
 
 

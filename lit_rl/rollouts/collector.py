@@ -12,6 +12,7 @@ import torch
 from lit_rl.errors import UsageError, require
 from lit_rl.rewards.calling import Scores
 from lit_rl.rewards.combined import WeightedSum
+from lit_rl.rewards.verdicts import Verdicts, sum_given
 from lit_rl.rollouts.assembling import assemble
 from lit_rl.rollouts.environments import Outcome, Rules, World
 from lit_rl.rollouts.episodes import Episode, Turn, extended, is_blank
@@ -19,7 +20,7 @@ from lit_rl.rollouts.refusals import check_chat
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.text.codec import Codec
-from lit_rl.text.replies import ToolCall, read_reply
+from lit_rl.text.replies import read_reply
 from lit_rl.types import Completions, Prompts, Rollout, padded
 from lit_rl.user_code import side_by_side
 
@@ -47,6 +48,8 @@ class Collector:
     @torch.no_grad()
     def collect(self, prompts: Prompts, sampling: Sampling, count: int, seed: Seed) -> Rollout:
         """`count` episodes for each prompt. Their KL is left at 0, as there is no reference here."""
+        if self.reward:
+            self.rules.check_whole()
         rows = prompts.select(torch.arange(len(prompts), device=prompts.index.device).repeat_interleave(count))
         rows = replace(rows, group_size=count)
         # An episode's random numbers depend on its row in the global batch, and on its place in the group.
@@ -61,12 +64,12 @@ class Collector:
         try:
             self._open(episodes, seeds)
             turns = self._play(episodes, rows, sampling, seeds)
-            totals, parts = self._score(episodes)
+            verdicts, parts = self._score(episodes)
         finally:
             side_by_side([world.close() for world in _worlds(episodes)])
             for worker in workers:
                 worker.stop()
-        return assemble(episodes, turns, totals, parts, count)
+        return assemble(episodes, turns, verdicts, parts, count)
 
     def _open(self, episodes: list[Episode], seeds: Sequence[Seed]) -> None:
         """Reset the environments, and add to the prompts what they return and the tools that they offer."""
@@ -128,16 +131,12 @@ class Collector:
         for episode, (row, mask, stopped) in zip(episodes, replies, strict=True):
             ids, world = [token for token, is_action in zip(row, mask, strict=True) if is_action], episode.world
             text = stops.text(ids, stopped, episode.continues_text, sampling.min_new_tokens)
-            message, calls = {"role": "assistant", "content": text}, list[ToolCall]()
-            if world and world.tools:
-                context = episode.prompt_ids + episode.ids
-                message, calls = read_reply(self.codec.tokenizer, text, ids, context, world.tools.schemas)
+            schemas, context = world.tools.schemas if world else (), episode.prompt_ids + episode.ids
+            reply = read_reply(self.codec.tokenizer, text, ids, context, episode.start, schemas, stopped)
             episode.append(ids, len(episode.turns))
-            episode.turns.append(
-                Turn(text, message, len(episode.ids) - 1, len(calls), Outcome(over=True, finished=stopped))
-            )
+            episode.turns.append(Turn(reply, len(episode.ids) - 1, Outcome(over=True, finished=stopped)))
             if world:
-                reactions.append(world.react(text, calls, stopped, episode.is_chat))
+                reactions.append(world.react(reply, stopped, episode.is_chat))
         if reactions:
             with self.timed("environment"):
                 for episode, outcome in zip(episodes, side_by_side(reactions), strict=True):
@@ -154,31 +153,35 @@ class Collector:
         episode.append(ids)
         return True
 
-    def _score(self, episodes: list[Episode]) -> tuple[Scores, dict[str, Scores]]:
-        """Each episode's total and its parts. What the environment gave is one more part, with a weight of 1."""
+    def _score(self, episodes: list[Episode]) -> tuple[list[Verdicts], dict[str, Scores]]:
+        """Each episode's verdicts, and each part's scores. What the environment gave is a part with a weight of 1."""
         inputs: dict[str, list[Any]] = {
             "completion_ids": [episode.ids for episode in episodes],
             "finished": [episode.finished for episode in episodes],
+            "parsed_replies": [[turn.reply for turn in episode.turns] for episode in episodes],
         }
         if self.rules.factories:
             inputs["environments"] = [world.environment for world in _worlds(episodes)]
         with self.timed("reward"):
             rows = ((e.prompt, e.completion, e.columns, e.origin, e.figures) for e in episodes)
             final = side_by_side([e.world.final_reward(e.turns[-1].text) for e in episodes if e.world])
-            totals, parts = self.reward(*zip(*rows, strict=True), **inputs)
-        if not self.rules.interactive:
-            return totals, parts
-        earned = [_sum(x, *(turn.outcome.reward for turn in e.turns)) for x, e in zip(final, episodes, strict=True)]
-        if all(reward is None for reward in earned):
-            return totals, parts
+            _, parts = self.reward(*zip(*rows, strict=True), **inputs)
+        verdicts = self.reward.verdicts(parts, len(episodes))
+        if not self.rules.factories:
+            return verdicts, parts
+        stepped = [_earned_in_steps(episode) for episode in episodes]
+        for row, in_steps, at_end in zip(verdicts, stepped, final, strict=True):
+            row |= {"<step>": in_steps, "<get_reward>": at_end}  # No reward's name has these brackets.
+        earned = list(map(sum_given, final, stepped))
         name = f"{ENVIRONMENT}_" if ENVIRONMENT in parts else ENVIRONMENT  # A reward may have that name already.
-        return list(map(_sum, totals, earned)), parts | {name: earned}
+        return verdicts, parts | ({} if all(reward is None for reward in earned) else {name: earned})
 
 
 def _worlds(episodes: list[Episode]) -> list[World]:
     return [episode.world for episode in episodes if episode.world]
 
 
-def _sum(*rewards: float | None) -> float | None:
-    given = [reward for reward in rewards if reward is not None]
-    return sum(given) if given else None
+def _earned_in_steps(episode: Episode) -> float | None:
+    """An episode that only called tools has earned 0. Were that a missing verdict, stalling would earn the mean."""
+    rewards = [turn.outcome.reward for turn in episode.turns if not turn.reply.calls]
+    return sum_given(*rewards or [0.0]) if episode.world and episode.world.steps else None

@@ -14,7 +14,7 @@ from typing import Any
 from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.calling import checked_score
 from lit_rl.rollouts.tools import Toolbox, as_text
-from lit_rl.text.replies import ToolCall
+from lit_rl.text.replies import ParsedReply
 from lit_rl.types import Message, Prompt
 from lit_rl.user_code import Pace, Worker, accepted, is_async, keywords_of
 
@@ -46,6 +46,8 @@ class Rules:
         environment: Makes one episode's environment. In a dict, the row's `environment` column chooses.
         methods_are_tools: Whether to offer the environment's public methods as tools even if it has a `step`.
         max_tokens: The most tokens after the prompt, those of observations included.
+        declined: Which of "tools" and "environment" the user has set to none on purpose.
+        lacking: What a loaded model was trained with and now goes without, as `describe` gave it.
     """
 
     environment: Factory | Mapping[str, Factory] | None = None
@@ -53,7 +55,9 @@ class Rules:
     max_turns: int = 1
     max_tokens: int | None = None
     methods_are_tools: bool = False
+    declined: tuple[str, ...] = ()
     pace: Pace = field(default_factory=Pace, compare=False)
+    lacking: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         for factory in self.factories:
@@ -75,17 +79,28 @@ class Rules:
     def describe(self) -> dict[str, Any]:
         """What checkpoints and exports keep of the functions, which they cannot store."""
         names = [getattr(factory, "__name__", type(factory).__name__) for factory in self.factories]
-        return {key: value for key, value in {"tools": self.tools.schemas, "environment": names}.items() if value}
+        own = {"tools": self.tools.schemas, "environment": names}
+        return self.lacking | {key: value for key, value in own.items() if value}
 
     def warn_if_lacking(self, described: dict[str, Any]) -> None:
+        """Such a model can still be exported, and write single replies. `check_whole` keeps it from being scored."""
         for key in ("tools", "environment"):
-            if key in described and key not in self.describe():
-                names = [entry["function"]["name"] if key == "tools" else entry for entry in described[key]]
-                warnings.warn(
-                    f"This model was trained with the {key} {', '.join(names)}. Functions are not stored, so it now "
-                    f"goes without. Give `{key}` again, as in lit_rl.load(path, {key}=...).",
-                    stacklevel=1,
-                )
+            if key in described and key not in (*self.describe(), *self.declined):
+                self.lacking[key] = described[key]
+                warnings.warn(f"{self._lack(key)} Until then it only writes single replies.", stacklevel=1)
+
+    def check_whole(self) -> None:
+        """Rewards for the first reply of what should be an episode would pass for the model's own."""
+        for key in self.lacking:
+            none = "[]" if key == "tools" else "{}"
+            raise UsageError(f"{self._lack(key)} To score or train it without, say so with {key}={none}.")
+
+    def _lack(self, key: str) -> str:
+        names = [entry["function"]["name"] if key == "tools" else entry for entry in self.lacking[key]]
+        return (
+            f"This model was trained with the {key} {', '.join(names)}, and functions are not stored. "
+            f"Give `{key}` again, as in lit_rl.load(path, {key}=...) or --model.{key}."
+        )
 
     def workers(self, episodes: int) -> list[Worker]:
         """One for each episode that needs one. They are all the same one if the last batch's calls were quick."""
@@ -109,13 +124,14 @@ class Outcome:
         reward: None if there was nothing to give one.
         over: Whether the episode ends here.
         finished: Whether it has then come to its natural end, rather than to a limit.
+        tool_errors: What went wrong in each call that failed.
     """
 
     observation: str | list[Message] = ""
     reward: float | None = None
     over: bool = False
     finished: bool = False
-    tool_errors: int = 0
+    tool_errors: list[str] = field(default_factory=list)
 
 
 class World:
@@ -149,11 +165,13 @@ class World:
                 return await self._reset(reset)
         return await self._reset(reset)
 
-    async def react(self, reply: str, calls: list[ToolCall], stopped: bool, is_chat: bool) -> Outcome:
+    async def react(self, parsed: ParsedReply, stopped: bool, is_chat: bool) -> Outcome:
         """Calls are answered by the tools. Any other reply goes to `step`, or without one ends the episode."""
-        if calls:
-            answers = [await self.tools.answer(call, self._worker) for call in calls]
-            return Outcome([message for message, _ in answers], tool_errors=sum(failed for _, failed in answers))
+        if parsed.calls:
+            answers = [await self.tools.answer(call, self._worker) for call in parsed.calls]
+            errors = [problem for _, problem in answers if problem]
+            return Outcome([message for message, _ in answers], tool_errors=errors)
+        reply = parsed.said  # `step` could not tell a thought that was cut off from an answer.
         if not self.steps:
             return Outcome(over=True, finished=stopped)
         with self._blamed(f"in `step`, after the reply {reply[:200]!r}"):
@@ -168,7 +186,8 @@ class World:
                 "(observation, reward, terminated, truncated, info)."
             )
         earned = checked_score(reward, self._name, self.origin, reply)
-        return Outcome(self._observed(text, is_chat), earned, bool(ended or cut_short), bool(ended and not cut_short))
+        finished = bool(ended and stopped and not cut_short)
+        return Outcome(self._observed(text, is_chat), earned, bool(ended or cut_short), finished)
 
     async def final_reward(self, last_reply: str) -> float | None:
         """What `get_reward` gives, in an environment that has one."""

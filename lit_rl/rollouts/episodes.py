@@ -5,6 +5,7 @@ from typing import Any
 
 from lit_rl.rollouts.environments import Outcome, World
 from lit_rl.terminal import as_text
+from lit_rl.text.replies import OPEN, ParsedReply
 from lit_rl.types import Message, Prompt, Sample
 
 BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in a chat
@@ -15,16 +16,16 @@ class Turn:
     """One turn of the model, and what followed it.
 
     Args:
-        text: The reply, without whatever stopped it.
-        message: The reply as a chat message, with any tool calls read.
         end: The place of its last token in the episode.
     """
 
-    text: str
-    message: Message
+    reply: ParsedReply
     end: int
-    tool_calls: int = 0
     outcome: Outcome = field(default_factory=Outcome)
+
+    @property
+    def text(self) -> str:
+        return self.reply.written
 
 
 @dataclass
@@ -63,6 +64,11 @@ class Episode:
         return not self.is_chat if self.turns else continues_text(self.prompt)
 
     @property
+    def start(self) -> str | None:
+        """What is already written of the next reply's message. None in plain text."""
+        return "" if self.turns and self.is_chat else start_of(self.prompt)
+
+    @property
     def room(self) -> int:
         return self.budget - len(self.ids)
 
@@ -81,8 +87,8 @@ class Episode:
         *earlier, last = self.turns
         if not self.is_chat:
             return "".join(turn.text + str(turn.outcome.observation) for turn in earlier) + last.text
-        steps: list[Any] = [[turn.message, *turn.outcome.observation] for turn in earlier]
-        return [*(message for step in steps for message in step), last.message]
+        steps: list[Any] = [[turn.reply.message, *turn.outcome.observation] for turn in earlier]
+        return [*(message for step in steps for message in step), last.reply.message]
 
     @property
     def text(self) -> str:
@@ -92,12 +98,29 @@ class Episode:
         earlier = [f"{turn.text}\n{as_text(turn.outcome.observation)}\n" for turn in self.turns[:-1]]
         return "".join(earlier) + self.turns[-1].text
 
+    @property
+    def messages(self) -> list[Message]:
+        """A chat's completion as data to train on: each reply also has what its prompt wrote of it."""
+        messages: list[Any] = []
+        for number, turn in enumerate(self.turns):
+            message = turn.reply.message
+            content = ("" if number else start_of(self.prompt)) + message["content"]
+            if turn.reply.opened and "reasoning_content" not in message and not content.lstrip().startswith(OPEN):
+                content = f"{OPEN}\n{content}"
+            messages += [
+                message | {"content": content},
+                *(turn.outcome.observation if turn is not self.turns[-1] else ()),
+            ]
+        return messages
+
     def describe(self) -> Sample:
         """What is logged of it, apart from its scores."""
         sample: Sample = {"prompt": self.prompt, "response": self.text, "finished": self.finished}
         sample |= {"length": sum(turn >= 0 for turn in self.turn_of)} | identity(self.origin, self.columns)
         if self.figures:
             sample["figures"] = self.figures
+        if self.is_chat and (messages := self.messages) != [{"role": "assistant", "content": self.text}]:
+            sample["messages"] = messages
         if self.world is not None:
             sample["turns"] = [
                 {"reply": turn.text, "observation": turn.outcome.observation, "reward": turn.outcome.reward}
@@ -105,14 +128,20 @@ class Episode:
             ]
         if self.world is not None and self.world.tools:
             sample["tools"] = self.world.tools.schemas
-            sample["tool_calls"] = sum(turn.tool_calls for turn in self.turns)
-            sample["tool_errors"] = sum(turn.outcome.tool_errors for turn in self.turns)
+            sample["tool_calls"] = sum(len(turn.reply.calls) for turn in self.turns)
+            errors = [error for turn in self.turns for error in turn.outcome.tool_errors]
+            sample |= {"tool_errors": len(errors)} | ({"tool_error": errors[0]} if errors else {})
         return sample
 
 
 def continues_text(prompt: Any) -> bool:
     """Whether the first reply to this prompt goes on from its text, rather than opening a message."""
     return isinstance(prompt, str) or prompt[-1]["role"] == "assistant"
+
+
+def start_of(prompt: Any) -> Any:
+    """What a chat has already written of its first reply. None for a plain prompt."""
+    return None if isinstance(prompt, str) else prompt[-1]["content"] if continues_text(prompt) else ""
 
 
 def identity(origin: str, columns: dict[str, Any]) -> Sample:

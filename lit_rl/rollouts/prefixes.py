@@ -1,13 +1,18 @@
 """Asks the reward what each response would have earned if it had ended sooner."""
 
+from collections import defaultdict
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.rollouts.episodes import continues_text
+from lit_rl.rewards.verdicts import Verdicts, filled, total
+from lit_rl.rollouts.episodes import continues_text, start_of
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.text.codec import Codec
+from lit_rl.text.replies import read_reply
 from lit_rl.types import Rollout
 
 
@@ -24,7 +29,19 @@ def score_prefixes(rollout: Rollout, reward: WeightedSum, codec: Codec, sampling
         prompts, columns, origins = ([sample[key] for sample in samples] for key in ("prompt", "columns", "origin"))
         stops = Stops(sampling, codec)
         texts = [stops.text(x, False, continues_text(prompt), 0) for x, prompt in zip(ids, prompts, strict=True)]
-        totals, _ = reward(prompts, texts, columns, origins, completion_ids=ids, finished=[True] * len(ids))
-        for (row, end), total in zip(places, totals, strict=True):
-            scores[row, end - 1] = torch.nan if total is None else total
+        contexts = rollout.prompt_lists()
+        parsed = [
+            [read_reply(codec.tokenizer, text, x, contexts[row], start_of(prompt), finished=False)]
+            for text, x, (row, _), prompt in zip(texts, ids, places, prompts, strict=True)
+        ]
+        inputs: dict[str, Any] = {"completion_ids": ids, "finished": [True] * len(ids), "parsed_replies": parsed}
+        _, parts = reward(prompts, texts, columns, origins, **inputs)
+        size, peers = rollout.group_size, defaultdict[tuple[int, int], dict[int, Verdicts]](dict)
+        for (row, end), verdicts in zip(places, reward.verdicts(parts, len(ids)), strict=True):
+            peers[row - row % size, end][row] = verdicts
+        # A missing verdict counts as the mean of its group's prefixes of that length, or else of its whole responses.
+        for (first, end), rows in peers.items():
+            wholes = (rollout.verdicts or [])[first : first + size]
+            for row, verdicts in zip(rows, filled(filled(list(rows.values())), wholes), strict=True):
+                scores[row, end - 1] = torch.nan if (score := total(verdicts)) is None else score
     return scores.to(rollout.mask.device)

@@ -27,11 +27,12 @@ def make_rules(
     require(environment is None or environment_factory is None, "Give environment or environment_factory, not both.")
     tools = [tools] if callable(tools) else tools
     factory = environment_factory if environment is None else environment
-    if factory is None and not tools:
+    declined = tuple(key for key, given in {"tools": tools, "environment": factory}.items() if given in ([], (), {}))
+    if factory in (None, {}) and not tools:
         require(max_episode_tokens is None, "max_episode_tokens needs an `environment` or `tools`. Remove it.")
-        return Rules()
+        return Rules(declined=declined)
     toolbox = Toolbox(tools or (), tool_timeout)
-    return Rules(factory, toolbox, max_turns, max_episode_tokens, methods_are_tools=environment_factory is not None)
+    return Rules(factory, toolbox, max_turns, max_episode_tokens, environment_factory is not None, declined)
 
 
 def check_chat(codec: Codec, schemas: list[dict[str, Any]], steps: bool) -> None:
@@ -47,7 +48,7 @@ def check_chat(codec: Codec, schemas: list[dict[str, Any]], steps: bool) -> None
     call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {}}}
     answer = {"role": "assistant", "content": "", "tool_calls": [call]}
     prompt, reply = codec.last_exchange(Example([*question, answer], columns=columns))
-    _, calls = read_reply(codec.tokenizer, codec.decode(reply), reply, prompt, schemas)
+    calls = read_reply(codec.tokenizer, codec.decode(reply), reply, prompt, "", schemas).calls
     require(
         [(found.name, found.problem) for found in calls] == [(name, None)],
         f"This chat template writes a tool call as {codec.decode(reply)!r:.200}, which lit_rl cannot read. Set the "

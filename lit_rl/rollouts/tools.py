@@ -7,18 +7,10 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from lit_rl.errors import UsageError, require
+from lit_rl.text.arguments import problem_with
 from lit_rl.text.replies import ToolCall
 from lit_rl.types import Message
 from lit_rl.user_code import Worker
-
-JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "integer": (int,),
-    "number": (int, float),
-    "string": (str,),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-}
 
 
 class Toolbox:
@@ -38,8 +30,8 @@ class Toolbox:
     def __bool__(self) -> bool:
         return bool(self.functions)
 
-    async def answer(self, call: ToolCall, worker: Worker) -> tuple[Message, bool]:
-        """The message that answers a call, and whether the call failed."""
+    async def answer(self, call: ToolCall, worker: Worker) -> tuple[Message, str | None]:
+        """The message that answers a call, and what went wrong if it failed."""
         problem = call.problem or self._problem_with(call)
         if problem is None:
             function = self.functions[call.name]
@@ -49,23 +41,12 @@ class Toolbox:
                 problem = f"{type(error).__name__}: {error}"
         if problem is not None:
             content = str({"error": problem})  # in TRL's form, which rewards written for it look for
-        return {"role": "tool", "name": as_text(call.name), "content": content}, problem is not None
+        return {"role": "tool", "name": as_text(call.name), "content": content}, problem and as_text(problem)
 
     def _problem_with(self, call: ToolCall) -> str | None:
         if call.name not in self.functions:
             return f"There is no tool {call.name}. The tools are {', '.join(self.functions)}."
-        parameters = self.schemas[list(self.functions).index(call.name)]["function"]["parameters"]
-        for name in parameters.get("required", ()):
-            if name not in call.arguments:
-                return f"{call.name} needs the argument {name}."
-        for name, value in call.arguments.items():
-            if name not in parameters["properties"]:
-                return f"{call.name} has no argument {name}."
-            expected = parameters["properties"][name]
-            allowed = JSON_TYPES.get(str(expected.get("type")))
-            if allowed and type(value) not in allowed and not (value is None and expected.get("nullable")):
-                return f"The argument {name} must be of type {expected['type']}."
-        return None
+        return problem_with(self.schemas[list(self.functions).index(call.name)], call.arguments)
 
 
 def _schema_of(function: Any) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+"""Sampled responses as rows that the data module reads back as they were sampled."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lit_rl.cli.output import FORMULA
+from lit_rl.errors import require
+from lit_rl.rollouts.episodes import continues_text
+from lit_rl.types import Sample
+
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")  # A chat reads differently without these.
+REPLY_COLUMNS = ("messages", "conversations", "dialogue", "completion", "text", "chosen", "rejected")
+
+
+def episode_columns(sample: Sample) -> dict[str, Any]:
+    """The prompt and all that followed it: `messages` with their `tools`, or in plain text a `dialogue`."""
+    prompt = sample["prompt"]
+    if isinstance(prompt, str):
+        turns = sample.get("turns") or [{"reply": sample["response"], "observation": ""}]
+        return {"dialogue": [prompt, *(turn[key] for turn in turns for key in ("reply", "observation"))][:-1]}
+    replies = sample.get("messages") or [{"role": "assistant", "content": sample["response"]}]
+    context = prompt[:-1] if continues_text(prompt) else prompt  # The first reply holds the start that it was given.
+    return {"messages": [*context, *replies]} | ({"tools": sample["tools"]} if "tools" in sample else {})
+
+
+def with_new_reply(row: dict[str, Any], sample: Sample, renames: Mapping[str, str], table: bool) -> dict[str, Any]:
+    """The row with the sample in the place of its reply. What held or judged the old one gets the prefix `old_`."""
+    names = {name.lower() for name in row}
+    held = {*REPLY_COLUMNS, *(theirs.lower() for ours, theirs in renames.items() if ours in REPLY_COLUMNS)}
+    held = names & (held | ({"output", "response"} if "instruction" in names else set()))
+    new, prompt = episode_columns(sample), sample["prompt"]
+    if isinstance(prompt, str) and "turns" not in sample:
+        if not held and "instruction" not in names:
+            return dict(row)
+        # A table guards text that looks like a formula with an apostrophe, but holds JSON exactly.
+        new = {"prompt": prompt, "completion": sample["response"]} | (new if table else {})
+    displaced = held | ({"reward", "label"} if held else set())
+    result = {}
+    for name, value in row.items():
+        if name.lower() in displaced or new.get(name.lower(), value) != value:
+            name = f"old_{name}"
+            while name in row:
+                name = f"old_{name}"
+        if name.lower() not in new:
+            result[name] = value
+    return result | new
+
+
+def pairs(groups: list[list[Sample]], margin: float, table: bool) -> Iterator[dict[str, Any]]:
+    """A prompt whose candidates all have nearly the same reward gives no pair."""
+    for group in groups:
+        ranked = sorted((sample for sample in group if sample["reward"] is not None), key=lambda s: s["reward"])
+        if ranked and ranked[-1]["reward"] - ranked[0]["reward"] > margin:
+            worst, best = ranked[0], ranked[-1]
+            pair = {"prompt": best["prompt"], "chosen": _side(best, table), "rejected": _side(worst, table)}
+            require(
+                not (table and any(isinstance(text, str) and FORMULA.match(text) for text in pair.values())),
+                f"The pair for {best['origin']} has text that a spreadsheet would run as a formula, so a table cannot "
+                "hold it as it is. End --output with .jsonl.",
+            )
+            framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}
+            yield pair | framing | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
+
+
+def _side(sample: Sample, table: bool) -> Any:
+    if isinstance(sample["prompt"], str):
+        return sample["response"]
+    text = (
+        sample["response"] if continues_text(sample["prompt"]) else episode_columns(sample)["messages"][-1]["content"]
+    )
+    return [{"role": "assistant", "content": text}] if table and FORMULA.match(text) else text
