@@ -206,6 +206,7 @@ class Rollout(Completions):
         samples: Each response as text, with its prompt and reward parts.
         turn_rewards: `[N, T]`: the part of the total that an environment's steps gave, on each turn's last action.
         verdicts: What each part adds to each total. None where it scored none of the group.
+        marked_prompts: Each prompt in the form to tokenise again, in which an environment's text stays text.
     """
 
     rewards: Tensor
@@ -216,6 +217,7 @@ class Rollout(Completions):
     ref_hidden: Tensor | None = None
     turn_rewards: Tensor | None = None
     verdicts: list[dict[str, float | None]] | None = None
+    marked_prompts: list[Prompt] | None = None
 
 
 @dataclass

@@ -30,10 +30,9 @@ def with_new_reply(row: dict[str, Any], sample: Sample, renames: Mapping[str, st
     held = names & (held | ({"output", "response"} if "instruction" in names else set()))
     new, prompt = episode_columns(sample), sample["prompt"]
     if isinstance(prompt, str) and "turns" not in sample:
-        if not held and "instruction" not in names:
-            return dict(row)
-        # A table guards text that looks like a formula with an apostrophe, but holds JSON exactly.
-        new = {"prompt": prompt, "completion": sample["response"]} | (new if table else {})
+        exact = new if table else {}  # A table guards text that looks like a formula, but holds JSON as it is.
+        has_reply = held or "instruction" in names
+        new = ({"prompt": prompt, "completion": sample["response"]} if has_reply else {}) | exact
     displaced = held | ({"reward", "label"} if held else set())
     result = {}
     for name, value in row.items():

@@ -56,6 +56,7 @@ def assemble(
         samples=samples,
         turn_rewards=_turn_rewards(episodes, ids.shape) if episodes[0].world else None,
         verdicts=verdicts,
+        marked_prompts=[episode.marked_prompt or episode.prompt for episode in episodes],
     ).to(device)
 
 

@@ -90,7 +90,9 @@ class Collector:
                     f"in another column, say which, as in columns={{'prompt': {unread[0]!r}}}."
                 )
             if prompt != episode.prompt or world.tools.schemas != self.rules.tools.schemas:
-                episode.prompt, episode.prompt_ids = prompt, self.codec.prompt_ids(prompt, episode.template_columns)
+                episode.marked_prompt = extended(episode.prompt, self._literal(added), needs_chat=bool(world.tools))
+                episode.prompt = prompt
+                episode.prompt_ids = self.codec.prompt_ids(episode.marked_prompt, episode.template_columns)
             left = episode.budget if self.context is None else self.context - len(episode.prompt_ids)
             episode.budget = min(left, self.rules.max_tokens or left)
             require(
@@ -100,6 +102,14 @@ class Collector:
             )
         if in_chats := _worlds([episode for episode in episodes if episode.is_chat]):
             check_chat(self.codec, in_chats[0].tools.schemas, in_chats[0].steps)
+
+    def _literal(self, added: Any) -> Any:
+        """What `reset` returned, marked so that no text in it becomes a control token."""
+        if isinstance(added, list):
+            return [self._literal(part) for part in added]
+        if isinstance(added, dict):
+            return {key: self._literal(value) for key, value in added.items()}
+        return self.codec.literal(added) if isinstance(added, str) else added
 
     def _play(
         self, episodes: list[Episode], rows: Prompts, sampling: Sampling, seeds: Sequence[Seed]

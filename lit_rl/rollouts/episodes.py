@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_rl.rollouts.environments import Outcome, World
 from lit_rl.terminal import as_text
-from lit_rl.text.replies import OPEN, ParsedReply
+from lit_rl.text.replies import CLOSE, OPEN, ParsedReply
 from lit_rl.types import Message, Prompt, Sample
 
 BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in a chat
@@ -33,6 +33,7 @@ class Episode:
     """A prompt and all that followed it. Without a `world` it is a single response.
 
     Args:
+        marked_prompt: If `reset` added to the prompt, the form to tokenise, whose additions are `Codec.literal`.
         budget: The most tokens that may follow the prompt.
         ids: The tokens after the prompt.
         turn_of: For each of them, the turn that sampled it, or −1 for a token of an observation.
@@ -44,6 +45,7 @@ class Episode:
     columns: dict[str, Any]
     origin: str
     world: World | None = None
+    marked_prompt: Prompt | None = None
     budget: int = 2**31
     ids: list[int] = field(default_factory=list)
     turn_of: list[int] = field(default_factory=list)
@@ -105,7 +107,7 @@ class Episode:
         for number, turn in enumerate(self.turns):
             message = turn.reply.message
             content = ("" if number else start_of(self.prompt)) + message["content"]
-            if turn.reply.opened and "reasoning_content" not in message and not content.lstrip().startswith(OPEN):
+            if turn.reply.opened and CLOSE in content and not content.lstrip().startswith(OPEN):
                 content = f"{OPEN}\n{content}"
             messages += [
                 message | {"content": content},

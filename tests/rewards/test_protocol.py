@@ -9,7 +9,7 @@ import torch
 
 from lit_rl import RewardError, UsageError
 from lit_rl.datamodules import TextDataModule
-from lit_rl.rewards import Reward, UnfinishedPenalty
+from lit_rl.rewards import FinalAnswer, Reward, UnfinishedPenalty
 from lit_rl.rewards.combined import WeightedSum
 from tests import tiny
 
@@ -111,6 +111,14 @@ def test_chat_rows_arrive_as_messages_that_a_reward_cannot_spoil():
 def test_a_missing_column_is_found_before_any_call():
     with pytest.raises(UsageError, match="needs `answer`"):
         tiny.fit(tiny.module("RLOO", reward=lambda completions, answer: 1 / 0))
+
+
+def test_a_wrapped_reward_keeps_all_that_the_wrapper_does_not_set():
+    inner = FinalAnswer()
+    with pytest.raises(UsageError, match="reward correct needs `answer`"):
+        tiny.fit(tiny.module("RLOO", reward=Reward(inner, weight=2)))
+    twice = Reward(Reward(inner, weight=0, timeout=5), retries=2)
+    assert (twice.name, twice.weight, twice.patience, twice.unwrapped) == ("correct", 0, (2, 5, None), inner)
 
 
 def test_the_penalty_for_never_finishing():

@@ -56,7 +56,7 @@ def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=No
     def sample(prompts, sampling, seeds):
         text = next(script)
         reply = codec.encode(text.rstrip("…")) + codec.stop_ids[: not text.endswith("…")]
-        limits = prompts.extras["limits"].tolist()
+        limits = prompts.extras.get("limits", torch.full([len(prompts)], 500)).tolist()
         ids, mask = padded([reply[:limit] for limit in limits])
         return Completions(
             prompt_ids=prompts.prompt_ids, prompt_mask=prompts.prompt_mask, completion_ids=ids, mask=mask,

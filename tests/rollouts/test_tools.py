@@ -119,6 +119,7 @@ def test_a_bad_call_becomes_an_observation_and_is_counted(reply, error):
     (_, observation, last), sample = messages(reply, tool_timeout=0.5 if "hang" in reply else None)
     RELEASE.set()
     assert error in observation["content"]
+    assert error in sample["tool_error"]
     assert (last["content"], sample["tool_calls"], sample["tool_errors"]) == ("done", 1, 1)
     assert not Path("made").exists()
 
@@ -192,6 +193,17 @@ def test_plain_prompts_become_chats_that_list_the_tools():
     module.export("export")
     with pytest.warns(UserWarning, match="trained with the tools repeat"):
         assert lit_rl.load("export").as_prompts(["hi"]).prompts == [[{"role": "user", "content": "hi"}]]
+
+
+def test_a_model_that_lacks_its_tools_is_not_scored_unless_that_is_meant():
+    agent(tools=repeat).export("export")
+    with pytest.warns(UserWarning, match="only writes single replies"):
+        module = lit_rl.load("export", reward=lambda completions: [1] * len(completions))
+    with pytest.raises(UsageError, match=r"trained with the tools repeat.*tools=\[\]"):
+        module.rollout(["hi"])
+    assert module.saved_state()["tools"][0]["function"]["name"] == "repeat"
+    module = lit_rl.load("export", reward=lambda completions: [1] * len(completions), tools=[])
+    assert module.rollout(["hi"]).rewards.unique().tolist() == [1]
 
 
 def test_the_calculator_task():

@@ -1,0 +1,84 @@
+"""What `predict` writes is what the next stage trains on."""
+
+from pathlib import Path
+
+import pytest
+
+from lit_rl import UsageError
+from lit_rl.cli.output import write_output
+from lit_rl.cli.training_rows import pairs, with_new_reply
+from lit_rl.datamodules.reading.layouts import parse_row
+from lit_rl.datamodules.reading.sources import read_source
+from lit_rl.runs.folder import read_rows
+from tests import rows
+from tests.rollouts.games import agent, chat_tokenizer, play
+from tests.rollouts.test_tools import call, repeat, tagged
+from tests.text.test_replies import OPENING
+
+USER = {"role": "user", "content": "so"}
+CHAT = [USER, {"role": "assistant", "content": "OLD"}]
+LAYOUTS = [
+    {"prompt": "so", "Completion": "OLD", "label": 0},
+    {"prompt": [USER], "completion": CHAT[1:]},
+    {"instruction": "so", "input": "a", "output": "OLD"},
+    {"instruction": "so", "response": "OLD"},
+    {"messages": CHAT},
+    {"conversations": [{"from": "human", "value": "so"}, {"from": "gpt", "value": "OLD"}]},
+    {"dialogue": ["so", "OLD"]},
+    {"prompt": "so", "text": "so OLD"},
+    {"prompt": "so", "chosen": "OLD", "rejected": "OLDER"},
+    {"chosen": CHAT, "rejected": [USER, {"role": "assistant", "content": "OLDER"}]},
+]
+
+
+def read_back(name):
+    return [parse_row(row, bare_prompts=False) for _, row in read_source(name, "train", "utf-8-sig", None)]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("row", LAYOUTS)
+def test_the_new_reply_takes_the_place_of_the_old(row, name):
+    prompt, reply = parse_row(row, bare_prompts=True).prompt, "- new\r\n"
+    written = with_new_reply(row, {"prompt": prompt, "response": reply}, {}, table=name.endswith("csv"))
+    write_output(Path(name), [written])
+    (example,) = read_back(name)
+    assert (example.prompt, example.reply, example.rejected, example.score) == (prompt, reply, None, None)
+    assert all(value in written.values() for value in row.values())
+
+
+@pytest.mark.parametrize(
+    ("prompt", "replies", "settings"),
+    [
+        ([USER], [tagged(call(text="a")), "done"], {"tools": [repeat]}),
+        ([USER], ["Hm.\n</think>\n\nYes"], {"tokenizer": chat_tokenizer(OPENING)}),
+        ([USER, {"role": "assistant", "content": "Well"}], [", yes"], {}),
+    ],
+)
+def test_sft_trains_the_tokens_that_were_sampled(prompt, replies, settings):
+    rollout = play(replies, [prompt], **settings)
+    write_output(Path("out.csv"), [with_new_reply({"prompt": prompt}, rollout.samples[0], {}, table=True)])
+    (dialogue,) = agent(tokenizer=settings.get("tokenizer")).codec.dialogues(*read_back("out.csv"))
+    assert [token for part in dialogue for token in part] == rollout.prompt_lists()[0] + rollout.completion_ids[0].tolist()
+
+
+def test_a_table_never_changes_a_pairs_text():
+    def group(prompt):
+        shared = {"prompt": prompt, "origin": "row 1", "columns": {}}
+        return [[shared | {"response": "- a", "reward": 1}, shared | {"response": "b", "reward": 0}]]
+
+    write_output(Path("out.csv"), pairs(group([USER]), 0, table=True))
+    assert [(example.reply, example.rejected) for example in read_back("out.csv")] == [("- a", "b")]
+    with pytest.raises(UsageError, match="End --output with .jsonl"):
+        list(pairs(group("so"), 0, table=True))
+
+
+def test_best_and_then_sft(cli, saved):
+    model = f"--model.policy={saved('llama')}"
+    given = rows.save("in.jsonl", [*LAYOUTS[:-3], *LAYOUTS[-2:]])
+    Path("some.py").write_text("def of(completions):\n    return [len(str(text)) for text in completions]")
+    predict = "predict", "--model=RLOO", model, "--model.sampling.max_new_tokens=6", "--candidates=3", "--best"
+    cli(*predict, f"--input={given}", "--model.reward=some.of", "--output=best.jsonl")
+    responses = [row["response"] for row in read_rows(Path("best.jsonl"))]
+    assert [example.reply for example in read_back("best.jsonl")] == responses
+    assert "OLD" not in responses and len(responses) == 9
+    assert "Add that column" in cli(*predict, f"--input={given}", "--model.reward=FinalAnswer", fails=True)
