@@ -109,7 +109,7 @@ def opens_thought(prompt: str, start: str | None = None) -> bool:
 def read_text(written: str, opened: bool = False, schemas: Sequence[Schema] = ()) -> ParsedReply:
     """Read a reply without a tokenizer. `opened` says whether it starts inside a thought."""
     whole = OPEN * opened + written
-    thoughts, texts, end, said = [], [], 0, written
+    thoughts, texts, end, said = list[str](), list[str](), 0, written
     for found in (_THOUGHT_OR_CALL if schemas else _THOUGHT).finditer(whole):  # A call's arguments may spell a tag.
         if found["stray"]:  # Whatever opened this thought, all so far was part of it.
             thoughts, texts, end = [whole[: found.start()].removeprefix(OPEN)], [], found.end()

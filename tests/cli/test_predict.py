@@ -58,7 +58,9 @@ def test_sft_trains_the_tokens_that_were_sampled(prompt, replies, settings):
     rollout = play(replies, [prompt], **settings)
     write_output(Path("out.csv"), [with_new_reply({"prompt": prompt}, rollout.samples[0], {}, table=True)])
     (dialogue,) = agent(tokenizer=settings.get("tokenizer")).codec.dialogues(*read_back("out.csv"))
-    assert [token for part in dialogue for token in part] == rollout.prompt_lists()[0] + rollout.completion_ids[0].tolist()
+    assert [token for part in dialogue for token in part] == rollout.prompt_lists()[0] + rollout.completion_ids[
+        0
+    ].tolist()
 
 
 def test_a_table_never_changes_a_pairs_text():
@@ -75,9 +77,9 @@ def test_a_table_never_changes_a_pairs_text():
 def test_best_and_then_sft(cli, saved):
     model = f"--model.policy={saved('llama')}"
     given = rows.save("in.jsonl", [*LAYOUTS[:-3], *LAYOUTS[-2:]])
-    Path("some.py").write_text("def of(completions):\n    return [len(str(text)) for text in completions]")
+    Path("longest.py").write_text("def of(completions):\n    return [len(str(text)) for text in completions]")
     predict = "predict", "--model=RLOO", model, "--model.sampling.max_new_tokens=6", "--candidates=3", "--best"
-    cli(*predict, f"--input={given}", "--model.reward=some.of", "--output=best.jsonl")
+    cli(*predict, f"--input={given}", "--model.reward=longest.of", "--output=best.jsonl")
     responses = [row["response"] for row in read_rows(Path("best.jsonl"))]
     assert [example.reply for example in read_back("best.jsonl")] == responses
     assert "OLD" not in responses and len(responses) == 9
