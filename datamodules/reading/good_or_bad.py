@@ -1,6 +1,6 @@
 """A `label` that marks a reply as good or bad, and how to tell it from one that names a class."""
 
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from lit_rl.errors import require
@@ -8,6 +8,7 @@ from lit_rl.types import Example
 
 _WORDS = {"true": True, "false": False}
 _NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
+GOOD, CLASS = "good", "class_label"  # the names in `columns` that say what a label means
 _REPLY_COLUMNS = {"completion", "messages", "dialogue", "conversations", "instruction"}
 
 
@@ -32,18 +33,43 @@ def is_good(example: Example) -> bool:
     return bool(good)
 
 
+def as_verdict(value: Any) -> bool | None:
+    """A cell of the column that the user has named as `good`."""
+    good = (_WORDS | _NUMBERS).get(_spelt(value))
+    require(good is not None or value in (None, ""), f"`{GOOD}` must be true, false, 1 or 0, but is {value!r:.100}.")
+    return good
+
+
 def is_marked_bad(example: Example) -> bool:
-    """Whether a reply's `label` is false. A label beside whole text, or one that a task reads itself, is a class."""
+    return _label_of_reply(example) == "false"
+
+
+def kind_of_label(example: Example) -> str | None:
+    """What the row's label adds to the evidence for `check_labels`: "0", "1" or "class"."""
+    label = _label_of_reply(example)
+    if label in ("", "none", "nan", "false"):
+        return None
+    good = (_WORDS | _NUMBERS).get(label)
+    if good is False and label == _spelt(example.reply):  # The label is itself the text to learn.
+        return None
+    return "class" if good is None else str(int(good))
+
+
+def check_labels(kinds: Mapping[str, str]) -> None:
+    """Refuse to imitate replies that may be marked bad. `kinds` has the first row of each `kind_of_label`."""
+    require(
+        kinds.keys() != {"0", "1"},
+        f"Some replies have the `label` 0 (first at {kinds.get('0')}) and the others 1. If 0 marks a bad reply, set "
+        f"columns={{'{GOOD}': 'label'}} to leave those out, or use KTO to learn from them. If the label is a class, "
+        f"set columns={{'{CLASS}': 'label'}} to train on every row.",
+    )
+
+
+def _label_of_reply(example: Example) -> str:
+    """A label beside whole text, or one that a task reads itself, says nothing of a reply."""
     if example.score is None or not _REPLY_COLUMNS & example.columns.keys():
-        return False
-    label = _spelt(example.columns.get("label"))
-    if _NUMBERS.get(label) is False:
-        warnings.warn(
-            "Some rows have the `label` 0. It may be a class, so their replies are trained on. If it marks bad "
-            "replies, write it as false to leave them out, or use KTO.",
-            stacklevel=1,
-        )
-    return label == "false"
+        return ""
+    return _spelt(example.columns.get("label"))
 
 
 def _spelt(label: Any) -> str:

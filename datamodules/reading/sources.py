@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from lit_rl.datamodules.reading.files import is_data, read_file
+from lit_rl.datamodules.reading.good_or_bad import CLASS, GOOD, as_verdict
 from lit_rl.datamodules.reading.tables import Located
 from lit_rl.errors import UsageError, require
 from lit_rl.rewards.combined import STANDARD_INPUTS
+from lit_rl.text.media import MEDIA_COLUMNS, refuse_media
 
 _HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?::([\w.-]+)(?=:))?(?::([\w.+%\[\]:-]+))?")
 _INDEX_COLUMNS = ("unnamed: 0", "__index_level_0__")
@@ -203,7 +205,11 @@ def tidy(row: Any, renames: Mapping[str, str], known: Iterable[str], sources_dif
             "names, make the header the file's first line.",
         )
         tidied[name] = lowered[theirs.lower()]
+    if GOOD in renames:
+        tidied["label"] = as_verdict(tidied[GOOD])
     # A column that has been given a new role gives up its old one.
-    spent = {theirs.lower() for theirs in renames.values()} & {*known, *STANDARD_INPUTS}
-    spent -= {*renames, "label", "reward"}
-    return {key: value for key, value in tidied.items() if key.lower() not in spent}
+    spent = {theirs.lower() for theirs in renames.values()} & {*known, *STANDARD_INPUTS, *MEDIA_COLUMNS}
+    spent -= {*renames, "reward", *(["label"] if GOOD in renames or CLASS not in renames else [])}
+    tidied = {key: value for key, value in tidied.items() if key.lower() not in spent}
+    refuse_media(tidied, ", as in columns={{'unseen': {name!r}}}, which rewards still receive")
+    return tidied

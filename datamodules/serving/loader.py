@@ -26,6 +26,7 @@ class Loader:
 
     Args:
         position: Where training stands. Without it the loader evaluates: in order, from the first row.
+        repeats: Whether every epoch is the first one again.
         standardise: The mean and standard deviation to remove from the rows' scores.
     """
 
@@ -37,6 +38,7 @@ class Loader:
     seed: int | None = None
     position: Callable[[], Position] | None = None
     standardise: tuple[float, float] | None = None
+    repeats: bool = False
 
     @property
     def global_size(self) -> int:
@@ -78,8 +80,8 @@ class Loader:
         return self._share(keys, first_index=0)
 
     def _keys(self, at: Position) -> list[Any]:
-        end = at.row + self.global_size
-        return [self.split.key(at.epoch, row, self.seed) for row in range(at.row, min(end, self.split.size(end)))]
+        epoch, end = 0 if self.repeats else at.epoch, at.row + self.global_size
+        return [self.split.key(epoch, row, self.seed) for row in range(at.row, min(end, self.split.size(end)))]
 
     def _share(self, keys: list[Any], first_index: int) -> Batch:
         places = np.array_split(np.arange(len(keys)), self.world_size)[self.rank]

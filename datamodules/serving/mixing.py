@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lit_rl.datamodules.reading.good_or_bad import check_labels
 from lit_rl.datamodules.serving.preparing import Examples, naming
 from lit_rl.datamodules.serving.store import UNKNOWN, Split, Summary
 from lit_rl.datamodules.serving.views import Record
@@ -59,6 +60,7 @@ class Mixture(Split):
         self.shares = [weight / sum(given) for weight in given]
         digest = repr([(part.digest, share) for part, share in zip(self.parts, self.shares, strict=True)])
         super().__init__(_Joined(self.parts), Summary.of([part.summary for part in self.parts]), digest)
+        check_labels(self.summary.labels)
 
     def size(self, ahead: int = 0) -> int:
         return UNKNOWN if self.streamed else len(self.records)

@@ -11,6 +11,8 @@ import xxhash
 from tqdm.auto import tqdm
 
 from lit_rl import __version__
+from lit_rl.datamodules.reading.good_or_bad import check_labels, is_marked_bad, kind_of_label
+from lit_rl.datamodules.serving.content import content_of
 from lit_rl.datamodules.serving.identity import tokenizer_digest
 from lit_rl.datamodules.serving.scoring import score_examples
 from lit_rl.datamodules.serving.store import Split, Summary, stored
@@ -21,6 +23,7 @@ from lit_rl.types import Example
 
 # Below this many rows, tokenising again is quicker than a cache is worth.
 CACHE_FROM = 20_000
+FEW = 16  # So few rows that had to be cut say nothing about the data as a whole.
 Examples = Callable[[], Iterable[tuple[str, Example]]]
 
 
@@ -49,7 +52,7 @@ def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may
     content, places, count = xxhash.xxh3_128(), xxhash.xxh3_128(), 0
     kept: list[tuple[str, Example]] | None = []
     for origin, example in tqdm(examples(), "Reading", delay=2, unit=" rows"):
-        content.update(repr(example).encode())
+        content.update(content_of(example).encode())
         places.update(repr(origin).encode())
         count += 1
         if kept is not None:
@@ -59,18 +62,27 @@ def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may
         examples = kept.__iter__
     scores = score_examples(scorer, examples, count, content.hexdigest()) if scorer else None
 
+    imitates = tokenising.needs.view == "demonstrations" and not tokenising.label_replies
+    has_limit = tokenising.max_length or tokenising.max_prompt_length or tokenising.needs.view == "texts"
+
     def records(summary: Summary) -> Iterator[Record]:
         for i, (origin, example) in enumerate(tqdm(examples(), "Tokenising", count, delay=2, unit=" rows")):
+            unscored = scores is not None and math.isnan(scores[i])
             try:
-                if scores is not None and math.isnan(scores[i]):
+                if unscored:
                     raise Skip("the scorer gave None")
                 with naming(origin):
                     record = tokenising(example if scores is None else replace(example, score=float(scores[i])))
             except Skip as reason:
                 summary.drop(str(reason), origin)
+                too_long = tokenising.side is None and str(reason) == "too long"
+                summary.lost += not (unscored or too_long or (imitates and is_marked_bad(example)))
                 continue
             record["origin"] = origin
             summary.add(record)
+            summary.overlong += tokenising.training and record["cut"] and not has_limit
+            if imitates and tokenising.training and (kind := kind_of_label(example)):
+                summary.labels.setdefault(kind, origin)
             # Plain text has no prompt by design. Anywhere else, a cell may have been left empty by mistake.
             prompted = tokenising.samples or example.rejected is not None or "completion" in example.columns
             summary.promptless += prompted and example.context == [""] and tokenising.needs_prompts
@@ -86,12 +98,34 @@ def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may
 
 
 def announce(name: str, summary: Summary, aloud: bool) -> None:
-    """Refuse a split that has no rows, and say what was cut or dropped."""
+    """Refuse a split that is not fit to use, and say what was cut or dropped."""
+    notes = "; ".join(_notes(summary))
+    require(summary.rows, f"The {name} data has no rows to use. {notes.capitalize() or 'It is empty'}.")
+    check_rows(name, summary)
+    if notes and aloud:
+        warnings.warn(f"The {name} data: kept {summary.rows} rows; {notes}.", stacklevel=1)
+
+
+def check_rows(name: str, summary: Summary) -> None:
+    """Refuse rows whose labels are unclear, or of which most would not be used as they were given."""
+    check_labels(summary.labels)
+    report = f"kept {summary.rows} rows; {'; '.join(_notes(summary))}"
+    require(
+        summary.lost <= summary.rows,
+        f"Most of the {name} data would be dropped: {report}. Mend or remove those rows, and check `columns`. If they "
+        "are too long, raise max_length, or set truncation_side=None to drop them on purpose.",
+    )
+    require(
+        summary.overlong < FEW or 2 * summary.overlong <= summary.rows,
+        f"Most of the {name} data is longer than the model's context: {report}. Divide those rows, choose a model "
+        "with a longer context, or set max_length to cut them on purpose.",
+    )
+
+
+def _notes(summary: Summary) -> list[str]:
     notes = [f"dropped {n} ({reason}; first at {origin})" for reason, (n, origin) in summary.dropped.items()]
-    require(summary.rows, f"The {name} data has no rows to use. {'; '.join(notes).capitalize() or 'It is empty'}.")
     if summary.cut:
         notes.append(f"cut {summary.cut} to fit")
     if summary.promptless:
         notes.append(f"{summary.promptless} have an empty prompt")
-    if notes and aloud:
-        warnings.warn(f"The {name} data: kept {summary.rows} rows; {'; '.join(notes)}.", stacklevel=1)
+    return notes

@@ -56,9 +56,9 @@ class Serving(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         trainer: Any = self.trainer
-        shuffles = self.shuffle and not trainer.overfit_batches  # Overfitting repeats the first batches.
-        seed = self.seed + self.module.earlier_fits if shuffles else None
-        return self._loaders("train", seed=seed, position=self._position)[0]
+        repeats = bool(trainer.overfit_batches)  # Overfitting repeats the first batches.
+        seed = self.seed + self.module.earlier_fits if self.shuffle and not repeats else None
+        return self._loaders("train", seed=seed, position=self._position, repeats=repeats)[0]
 
     def val_dataloader(self) -> Any:
         return self._loaders("validation")
@@ -118,8 +118,11 @@ class Serving(LightningDataModule):
         saved, now = checkpoint.get(type(self).__qualname__, {}), self.state_dict()
         epoch, row = saved.get("position", (0, 0))
         if saved.get("data") != now["data"]:
+            self._check_longer_run(row)
+            row = 0  # The saved row is a place in another order, so going on from it would skip rows.
             warnings.warn(
-                f"The training data or its order has changed since the checkpoint. Going on from row {row}.",
+                "The training data or its order has changed since the checkpoint. The epoch starts again, so that no "
+                "row is skipped.",
                 stacklevel=1,
             )
         elif "stream" in saved:
@@ -134,3 +137,12 @@ class Serving(LightningDataModule):
             epoch, row = epoch + 1, 0
         self._anchor = checkpoint["global_step"], Position(epoch, row)
         return epoch, self._batch_number(row)
+
+    def _check_longer_run(self, row: int) -> None:
+        """A named schedule reaches 0 after the planned steps, and an epoch that starts again adds to those."""
+        assert self.trainer is not None
+        require(
+            not row or self.trainer.max_steps > 0 or not isinstance(self.module.hparams.get("scheduler"), str),
+            "The training data or its order has changed since the checkpoint, so the epoch must start again, and the "
+            "learning rate would reach 0 before it ends. Give the original data, or set max_steps.",
+        )

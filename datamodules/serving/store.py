@@ -18,7 +18,7 @@ from lit_rl.datamodules.serving.json_values import Opaque, pack, unpack
 from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import UsageError
 
-LAYOUT = 2  # Raise it when the files that `stored` writes change, so that older ones are not read.
+LAYOUT = 3  # Raise it when the files that `stored` writes change, so that older ones are not read.
 UNKNOWN = 2**52  # stands for the size of a stream whose end has not been seen
 
 
@@ -29,9 +29,12 @@ class Summary:
     rows: int = 0
     cut: int = 0
     promptless: int = 0
+    lost: int = 0  # rows that were dropped, though no setting or label asked for it
+    overlong: int = 0  # rows that were cut, though no limit was set
     dropped: dict[str, tuple[int, str]] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)  # each name -> the first row that has it
     kinds: dict[str, str] = field(default_factory=dict)  # "pairs", "labels" or "scores" -> the first such row
+    labels: dict[str, str] = field(default_factory=dict)  # each `kind_of_label` -> the first such row
     score_count: int = 0
     score_mean: float = 0.0
     score_spread: float = 0.0  # the sum of squared deviations
@@ -57,11 +60,12 @@ class Summary:
     def of(parts: Sequence["Summary"]) -> "Summary":
         """The summary of several splits together."""
         whole = Summary()
-        for name in ("rows", "cut", "promptless", "score_count"):
+        for name in ("rows", "cut", "promptless", "lost", "overlong", "score_count"):
             setattr(whole, name, sum(getattr(part, name) for part in parts))
         whole.score_mean = sum(part.score_count * part.score_mean for part in parts) / max(whole.score_count, 1)
         for part in parts:
             whole.columns, whole.kinds = part.columns | whole.columns, part.kinds | whole.kinds
+            whole.labels = part.labels | whole.labels
             whole.score_spread += part.score_spread + part.score_count * (part.score_mean - whole.score_mean) ** 2
             for reason, (count, origin) in part.dropped.items():
                 whole.drop(reason, origin, count)

@@ -9,10 +9,12 @@ from safetensors.torch import load_file, load_model, save_model
 from torch import Tensor
 
 from lit_rl.errors import require
+from lit_rl.internals import has_trainer
 from lit_rl.models.adapters import is_adapted, with_lora
 from lit_rl.models.load import blank_model
 from lit_rl.models.reference import Reference
 from lit_rl.models.tying import untie_if_apart
+from lit_rl.runs.stored_start import export_start, import_start
 
 PREFIX = "reference."
 # A release that would take the policy's start in its place finds this key, and refuses the checkpoint.
@@ -26,6 +28,8 @@ def has_other_reference(module: Any) -> bool:
     reference, policy = module.reference, module.network
     if reference is None or isinstance(reference, Reference):
         return reference is not None
+    if getattr(reference, "is_exported_start", False):
+        return False
     if reference.fingerprint != policy.fingerprint:
         return True
     # Any copy of an adapted policy differs from it only in the adapter, which is always saved.
@@ -59,12 +63,14 @@ def restore_reference(module: Any, stored: dict[str, Any] | None, saved: dict[st
         return
     weights = {key.removeprefix(PREFIX): saved.pop(key) for key in list(saved) if key.startswith(PREFIX)}
     weights.pop(MARK.removeprefix(PREFIX), None)
-    if given and not (stored and (_has_fingerprint(module, stored) or _has_weights(module.reference, weights))):
-        warnings.warn(
-            "The teacher or reference may not be the one that this checkpoint was trained with. Going on with the "
-            "one that is given now.",
-            stacklevel=1,
+    if given and not ((stored and _has_fingerprint(module, stored)) or _has_weights(module.reference, weights)):
+        problem = "The teacher or reference may not be the one that this checkpoint was trained with."
+        require(
+            not (has_trainer(module) and module.trainer.state.fn == "fit"),
+            f"{problem} Leave it out, and the checkpoint's own is used. To go on with another, export the policy and "
+            "train from the export.",
         )
+        warnings.warn(f"{problem} Metrics compare the policy with the one that is given now.", stacklevel=1)
     elif stored and not given and _takes_reference(module):
         _put_back(module, stored, folder)
         if stored["source"] is None:
@@ -82,11 +88,15 @@ def export_reference(module: Any, manifest: dict[str, Any], folder: Path) -> Non
         module.reference.core.config.save_pretrained(folder / FOLDER)
         module.reference.core.generation_config.save_pretrained(folder / FOLDER)
         save_model(module.reference, str(folder / FOLDER / WEIGHTS))
+    elif "reference" not in manifest and getattr(module, "needs_reference", False):
+        export_start(module, manifest, folder)
 
 
 def import_reference(module: Any, manifest: dict[str, Any], folder: Path) -> None:
     """Give a module that was loaded from an export its reference, unless the caller has replaced or removed it."""
     stored = manifest.get("reference")
+    if getattr(module, "needs_reference", False):
+        import_start(module, manifest, folder)
     if stored is None or not _takes_reference(module):
         return
     if module.reference is not None:

@@ -125,8 +125,7 @@ def test_sft_leaves_out_replies_that_are_marked_false(spell):
 
 
 def test_sft_keeps_rows_whose_label_is_a_class():
-    with pytest.warns(match="`label` 0. It may be a class"):
-        assert tiny.prepared([row | {"label": int(row["label"])} for row in ROWS])[1].summary.rows == 7
+    assert tiny.prepared([row | {"label": i % 3} for i, row in enumerate(ROWS)])[1].summary.rows == 7
     reviews = [row | {"label": bool(row["label"])} for row in rows.IMDB]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*`label`")
