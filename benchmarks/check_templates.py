@@ -150,7 +150,7 @@ def check_chat(oracle: Oracle, module: SFT, kind: str) -> Outcome:
     except UsageError as error:
         return ("refused", str(error)) if renders else ("cannot render: refused", "")
     if framing.chat_template_kwargs.get("enable_thinking"):
-        oracle.options["enable_thinking"] = True
+        oracle.choose_form(chat, {"tools": tools, "enable_thinking": True})
         fault = oracle.fault(chat, runs)
         return ("WRONG", fault) if fault else ("trained with thinking on", "")
     if renders:

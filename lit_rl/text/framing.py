@@ -89,5 +89,7 @@ class Framing:
 
     def restored(self, state: Mapping[str, Any]) -> Self:
         """With whatever `state` holds of a framing. A model that was trained with tools saw only chats."""
-        saved = {name: state[name] for name in _SAVED if name in state}
-        return replace(self, **saved | ({"as_chat": True} if state.get("tools") else {}))
+        saved: dict[str, Any] = {name: state[name] for name in _SAVED if name in state}
+        if state.get("tools"):
+            saved["as_chat"] = True
+        return replace(self, **saved)

@@ -47,6 +47,11 @@ def reply_text(template: Template, context: Sequence[Message], cue: str, reply: 
         return thought + (text if text.lstrip().startswith("</think>") else f"</think>{opened[1] * 2}{text}")
     thinking = replace(template, variables={**template.variables, "enable_thinking": True})
     if lost and not thinking.shows([*context, reply], *REASONING):
+        require(
+            "<think>" in template.text or "think" not in template.text.lower(),
+            f"The chat template leaves out the reasoning of message {len(context) + 1}, and has tags of its own for a "
+            "thought. Write the reasoning in `content` with those tags, set another `chat_template`, or remove it.",
+        )
         return reply_text(template, context, cue, with_inline_thought(reply))
     if lost or (skipped.strip() and reasoning.strip() and not opened):
         raise ThinkingIsOff(

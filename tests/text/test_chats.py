@@ -236,6 +236,7 @@ def test_thinking_that_the_rows_need_stays_on():
             [{"role": "system", "content": "s"}, *FOUR],
             "leaves out system messages",
         ),
+        ("{{ '<|think|>' if enable_thinking }}" + PLAIN, THOUGHTS, "leaves out the reasoning of message 2"),
         (PLAIN, [user(), reply(weight=0.5)], "Message 2 has the weight 0.5"),
         (PLAIN, [user(), reply(weight=0)], "no reply to train on"),
         ("{{ 1 + messages }}", FOUR, "refuses these messages"),

@@ -189,3 +189,11 @@ def test_the_code_in_a_reward_models_card_scores_a_batch_as_the_module_does(fami
     names = run_card(trained, merge=merge)
     with torch.no_grad():
         assert_close(names["scores"], trained.score(names["prompts"], names["replies"]), atol=1e-4, rtol=1e-4)
+
+
+def test_an_export_that_would_lack_its_vision_part_is_refused():
+    trained = lit_rl.SFT(source("llama"))
+    trained.policy.whole = str(Path("moved").resolve())
+    with pytest.raises(UsageError, match="needs the vision part"):
+        trained.export("out")
+    assert not Path("out/config.json").exists()
