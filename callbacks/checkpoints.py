@@ -1,7 +1,6 @@
 import math
 import signal
 import tempfile
-import threading
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -14,15 +13,17 @@ from lit_rl.callbacks.recorder import is_partial
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
 from lit_rl.internals import FindsLastCheckpoint
 from lit_rl.runs.folder import BEST, LAST, writing
+from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import gather, on_first_rank
 from lit_rl.runs.saving import save
+from lit_rl.runs.signals import Listener
 
 
 class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
     """Keeps `checkpoints/last.ckpt` in the run folder, written atomically, and stops safely on a signal.
 
-    After SIGTERM, SIGUSR1 or Ctrl-C to any rank, the step finishes, is saved, and every rank exits with 128
-    plus the signal's number. A second Ctrl-C stops at once. The end of training is always saved.
+    After SIGTERM, SIGUSR1 or Ctrl-C to any rank, the last finished step is saved, and every rank exits with 128 plus
+    the signal's number. A step that is still sampling or scoring is dropped. The end of training is always saved.
 
     Args:
         every_n_steps: Save after this many steps.
@@ -46,7 +47,7 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
         self.every_n_steps, self.every_minutes, self.metric = every_n_steps, every_minutes, monitor
         self.sign = -1 if mode == "min" or (mode is None and str(monitor).endswith(("loss", "perplexity"))) else 1
         self.best = -math.inf
-        self._saved_step, self._saved_time, self._signal = 0, 0.0, 0
+        self._saved_time = 0.0
 
     @property
     def state_key(self) -> str:
@@ -63,8 +64,10 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
         return {str(path) for path in [Path(trainer.default_root_dir, LAST)] if path.exists()}
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        RunFolder.of(trainer).claim(trainer, LAST, BEST)
         self.best_model_path = str(Path(trainer.default_root_dir, BEST)) if self.metric else ""
         if stage == "fit":
+            self.best = self.best if trainer.global_step else -math.inf  # A resume restores it after this.
             on_first_rank(trainer, lambda: _try_writing(Path(trainer.default_root_dir, LAST)))
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -72,21 +75,29 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._listen(trainer)
-        self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+        self._saved_time = time.monotonic()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         """Between two steps, when the earlier one's validation and logging are over."""
         overdue = self.every_minutes is not None and time.monotonic() - self._saved_time > self.every_minutes * 60
-        received, late = map(max, zip(*gather(trainer, lambda: (self._signal, overdue)), strict=True))
-        if received or late or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0):
-            self._save_last(trainer)
+        received, late = map(max, zip(*gather(trainer, lambda: (pl_module.listener.number, overdue)), strict=True))
         if received:
-            self._signal = 0
+            raise SystemExit(128 + received)  # Like every early end, it is saved by `Rescue`.
+        if late or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0):
+            self._save_last(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if pl_module.listener and pl_module.listener.number:
+            name = signal.Signals(pl_module.listener.number).name
             rank_zero_info(
-                f"\nStopped by {signal.Signals(received).name} after step {trainer.global_step}. "
+                f"\nStopped by {name} after step {trainer.global_step}. "
                 "To go on, repeat the command with `--ckpt_path last`."
             )
-            raise SystemExit(128 + received)
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if pl_module.listener:
+            pl_module.listener.close()
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -110,21 +121,14 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
         self._save_last(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._saved_step:
-            self.last_model_path = save(trainer, Path(trainer.default_root_dir, LAST))
-        self._saved_step, self._saved_time = trainer.global_step, time.monotonic()
+        folder = RunFolder.of(trainer)
+        if trainer.global_step != folder.saved_step:
+            self.last_model_path = save(trainer, folder.path / LAST)
+        folder.saved_step, self._saved_time = trainer.global_step, time.monotonic()
 
-    def _listen(self, trainer: Trainer) -> None:
-        """Take over from Lightning's handlers, which hang if only one rank is signalled. It restores them."""
-        if threading.current_thread() is threading.main_thread():
-            requeue = getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None)
-            for number in {signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), requeue} - {None}:
-                signal.signal(number, self._note)  # type: ignore[arg-type]
-
-    def _note(self, number: int, frame: Any) -> None:
-        if number == self._signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal = number
+    def _listen(self, trainer: Any) -> None:
+        if trainer.lightning_module.listener is None:
+            Listener(trainer)
 
 
 def _try_writing(path: Path) -> None:

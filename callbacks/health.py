@@ -32,6 +32,8 @@ class HealthMonitor(Recorder):
             "repetition" or "judge".
     """
 
+    files = (WARNINGS,)
+
     def __init__(
         self, window: int = 5, max_kl: float = 1.0, stop: bool = False, ignore: list[str] | None = None
     ) -> None:
@@ -84,7 +86,11 @@ class HealthMonitor(Recorder):
                 warnings.warn(f"Step {trainer.global_step}: {message}", stacklevel=1)
 
     def _faults(self, module: Any, first: dict[str, float], now: dict[str, float]) -> Iterator[tuple[str, str]]:
-        flat = now.get("flat_groups") == 1 or now.get("std/reward", 0) <= 1e-6 * abs(now.get("reward", 0))
+        flat = (
+            now.get("flat_groups") == 1
+            or now.get("trained_flat_groups") == 1
+            or now.get("std/reward", 0) <= 1e-6 * abs(now.get("reward", 0))
+        )
         if flat and getattr(module, "needs_reward", True):
             yield "flat_rewards", (
                 "The rewards do not vary between the responses to a prompt, so there is nothing to learn from. "

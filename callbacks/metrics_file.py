@@ -16,6 +16,8 @@ class MetricsLogger(Recorder):
     `num_sanity_val_steps=-1` the untrained model's validation is the row of step 0.
     """
 
+    files = (METRICS,)
+
     def record(self, trainer: Trainer, module: Any, split: str) -> None:
         if is_partial(trainer):
             return
@@ -23,7 +25,7 @@ class MetricsLogger(Recorder):
         others = ("val/", "test/", "train/", "time/", "step")
         logged = trainer.callback_metrics
         own = {k: v for k, v in logged.items() if k.startswith(f"{split}/") or not k.startswith(others)}
-        row = {"step": trainer.global_step} | {k: float(v) for k, v in (own | module.latest_metrics).items()}
+        row = {"step": module.finished_steps} | {k: float(v) for k, v in (own | module.latest_metrics).items()}
         path = self.folder(trainer) / METRICS
         header = next(csv.reader(line.decode() for line in whole_lines(path)), [])
         if row.keys() <= set(header):
@@ -34,7 +36,8 @@ class MetricsLogger(Recorder):
 
     def rewind(self, trainer: Trainer, step: int) -> None:
         path = self.folder(trainer) / METRICS
-        _write(path, [row for row in read_metrics(path) if row["step"] <= step])
+        if path.exists():
+            _write(path, [row for row in read_metrics(path) if row["step"] <= step])
 
 
 def _write(path: Path, rows: list[dict[str, float]]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from lit_rl.runs.folder import CONFIG
+from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import on_first_rank
 
 
@@ -15,7 +15,7 @@ class Recorder(Callback):
     A run that is killed has written past its last checkpoint, so a resume first calls `rewind`.
     """
 
-    _resumed_at: int | None = None
+    files: tuple[str, ...] = ()  # what it writes in the run folder
 
     def record(self, trainer: Trainer, module: Any, split: str) -> None:
         raise NotImplementedError
@@ -24,16 +24,14 @@ class Recorder(Callback):
         """Forget what came after `step`. A fresh run rewinds to −1."""
 
     def folder(self, trainer: Trainer) -> Path:
-        """The run folder. A later `validate` or `test` keeps out of the files that `fit` wrote there."""
-        root, command = Path(trainer.default_root_dir), trainer.state.fn
-        return root / command.value if command and command != "fit" and (root / CONFIG).exists() else root
+        return RunFolder.of(trainer).records(trainer)
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._resumed_at = checkpoint["global_step"] if trainer.state.fn == "fit" else None
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        RunFolder.of(trainer).claim(trainer, *self.files)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        step = (trainer.global_step or -1) if self._resumed_at is None else self._resumed_at
-        self._resumed_at = None
+        resumed_at = RunFolder.of(trainer).resumed_at
+        step = (trainer.global_step or -1) if resumed_at is None else resumed_at
         on_first_rank(trainer, lambda: self.rewind(trainer, step))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:

@@ -21,6 +21,8 @@ class SampleLogger(Recorder):
         show: How many prompts to print when `fit` ends.
     """
 
+    files = (SAMPLES,)
+
     def __init__(
         self, every_n_steps: int = 1, max_samples: int = 16, max_validation_samples: int = 256, show: int = 5
     ) -> None:
@@ -32,7 +34,7 @@ class SampleLogger(Recorder):
     def record(self, trainer: Trainer, module: Any, split: str) -> None:
         if split != "train" or trainer.global_step % self.every_n_steps == 0:
             limit = self.max_samples if split == "train" else self.max_validation_samples
-            rows = [{"step": trainer.global_step, "split": split} | s for s in first_of_each(module.samples, limit)]
+            rows = [{"step": module.finished_steps, "split": split} | s for s in first_of_each(module.samples, limit)]
             append_rows(self.folder(trainer) / SAMPLES, rows)
 
     def rewind(self, trainer: Trainer, step: int) -> None:

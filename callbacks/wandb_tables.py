@@ -12,6 +12,7 @@ from lit_rl.errors import require_at_least
 from lit_rl.internals import wandb_options
 from lit_rl.runs.ranks import on_first_rank
 from lit_rl.terminal import as_text, response_of
+from lit_rl.training.settings import settings_of
 from lit_rl.types import Sample
 
 MAX_CHARACTERS = 2000
@@ -81,6 +82,7 @@ class WandbTables(Callback):
             os.makedirs(trainer.default_root_dir, exist_ok=True)
             logger = self._own_logger = WandbLogger(save_dir=trainer.default_root_dir, project=self.project)
             self.prepare(logger)
+            logger.log_hyperparams(settings_of(trainer))
         self.run_id = logger.experiment.id
         module: Any = trainer.lightning_module
         logged = dict(module.latest_metrics) if logger is self._own_logger else {}
@@ -89,9 +91,9 @@ class WandbTables(Callback):
             name = "/".join([split, *filter(None, [sample.get("source")]), *strength, "samples"])
             if self._rows[name] < self.max_rows:
                 self._rows[name] += 1
-                logged[name] = self._add(name, _cells(trainer.global_step, sample))
+                logged[name] = self._add(name, _cells(module.finished_steps, sample))
         if logged:
-            logger.log_metrics(logged, step=trainer.global_step)
+            logger.log_metrics(logged, step=module.finished_steps)
 
     def _add(self, name: str, cells: dict[str, Any]) -> Any:
         import wandb

@@ -17,9 +17,6 @@ class EngineError(UsageError):
     """An engine's server cannot be used, even after retries."""
 
 
-RESUMABLE = RewardError, EngineError  # These come from outside and leave the weights whole, so a run is saved first.
-
-
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

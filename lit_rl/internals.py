@@ -120,6 +120,10 @@ def whole_checkpoint(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
+def set_root_dir(trainer: Any, path: str) -> None:
+    trainer._default_root_dir = path
+
+
 def set_logged_step(checkpoint: dict[str, Any], step: int) -> None:
     """The count by which a resumed Trainer decides when to log."""
     checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"] = step

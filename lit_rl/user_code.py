@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 __all__: list[str] = []
 T = TypeVar("T")
+_UNDER_WAY: dict[Future[Any], int] = {}  # work on the event loop, and the thread that started it
 
 
 @cache
@@ -33,7 +34,17 @@ def start(work: Awaitable[T]) -> Future[T]:
     async def awaited() -> T:
         return await work
 
-    return asyncio.run_coroutine_threadsafe(awaited(), _event_loop(os.getpid()))
+    future = asyncio.run_coroutine_threadsafe(awaited(), _event_loop(os.getpid()))
+    _UNDER_WAY[future] = threading.get_ident()
+    future.add_done_callback(_UNDER_WAY.pop)
+    return future
+
+
+def cancel_started_by(thread: int) -> None:
+    """Free a thread that waits for what it began on the event loop."""
+    for future, starter in _UNDER_WAY.copy().items():
+        if starter == thread:
+            future.cancel()
 
 
 def side_by_side(jobs: Sequence[Awaitable[T]]) -> list[T]:

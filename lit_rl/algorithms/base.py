@@ -20,13 +20,17 @@ from lit_rl.runs import checkpoint as checkpoints
 from lit_rl.runs import resume
 from lit_rl.runs.export import export
 from lit_rl.runs.manifest import constructor_arguments
+from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import gather, on_first_rank, total, with_weights
-from lit_rl.runs.saving import saving_on_failure
+from lit_rl.runs.rescue import Rescue
+from lit_rl.runs.signals import given_up_on_a_signal
 from lit_rl.terminal import show_table
 from lit_rl.training.checks import check_batch, check_trainer
+from lit_rl.training.futility import Futility
 from lit_rl.training.lightning_habits import adapt_logging, hide_harmless_warnings
 from lit_rl.training.needs import Findings, Needs
 from lit_rl.training.optimizers import Scheduler, check_scheduler, make_optimizer, make_scheduler
+from lit_rl.training.settings import SettingsLogger
 from lit_rl.training.step import Step, Update
 from lit_rl.types import Batch, Sample, View
 
@@ -91,7 +95,12 @@ class Algorithm(Step):
         self.seed = torch.initial_seed()
         self._fits = 0
         self._prints_results = False
-        self._rates: list[float] = []
+        self.loaded_from: str | None = None  # a checkpoint or an export, for the results of `validate` to name
+        self.left_behind: list[Any] = []  # by which a run folder knows the module of its last fit
+        self.given_rates: list[float] = []
+        self._optimizer_settings: dict[str, Any] = {}
+        self._given: Any = None  # the arguments and settings, while those of `_trained_with` stand in for them
+        self._trained_with: Any = None
         self._resumed: dict[str, Any] = {}
         self._evaluations: dict[str, list[Evaluation]] = {}
 
@@ -115,7 +124,30 @@ class Algorithm(Step):
     def _fitting(self) -> bool:
         return has_trainer(self) and self.trainer.state.fn == "fit" and not self.trainer.state.stopped
 
+    def configure_callbacks(self) -> Any:
+        """Ours are added directly, since Lightning would replace them at each call, and say so."""
+        trainer: Any = self.trainer
+        RunFolder.of(trainer)
+        kinds = SettingsLogger, Futility, Rescue
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, kinds)] + [k() for k in kinds]
+        return []
+
+    def keep_trained_settings(self) -> None:
+        """A resumed fit has trained nothing, so until the next fit, exports state the checkpoint's settings."""
+        self._given = self.arguments, dict(self.hparams)
+        self._state_settings(*self._trained_with)
+
+    def _state_settings(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+        self.arguments = arguments
+        set_hyperparameters(self, settings)
+
     def setup(self, stage: str) -> None:
+        Algorithm.configure_callbacks(self)  # A subclass may have its own.
+        if stage == "fit":
+            self.finished_steps, self.loaded_from = self.trainer.global_step, None
+            if self._given:
+                self._state_settings(*self._given)
+            self._given = None
         self.adopt(getattr(getattr(self.trainer, "datamodule", None), "findings", Findings()), stage)
         check_trainer(self.trainer, self.network, stage)
         self._fits += stage == "fit" and self.trainer.global_step == 0
@@ -153,11 +185,14 @@ class Algorithm(Step):
             if parameters
         ]
         optimizer = make_optimizer(self._optimizer, groups, lr)
-        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self.given_rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._optimizer_settings = resume.optimizer_settings(optimizer)
+        if self._resumed:
+            resume.carry_settings(self._resumed, optimizer, self._resumed[checkpoints.KEY]["resume"].get("optimizer"))
         scheduler = make_scheduler(self.trainer, self._scheduler, self.warmup_steps, optimizer)
         if self._resumed:
             rates = self._resumed[checkpoints.KEY]["resume"]["rates"]
-            resume.carry_schedule(self._resumed, optimizer, scheduler, rates, self._rates)
+            resume.carry_schedule(self._resumed, optimizer, scheduler, rates, self.given_rates)
         if scheduler is None:
             return optimizer
         schedule = {"scheduler": scheduler, "interval": "step", "monitor": getattr(scheduler, "monitor", None)}
@@ -197,7 +232,7 @@ class Algorithm(Step):
         return getattr(loaders[number] if isinstance(loaders, list) else loaders, "name", "")
 
     def _on_all_ranks(self, evaluate: Callable[[], Any]) -> list[Any]:
-        with saving_on_failure(self.trainer), self.timed("evaluation"):
+        with given_up_on_a_signal(self.trainer, validation=True), self.timed("evaluation"):
             return with_weights(self.trainer, lambda: gather(self.trainer, evaluate))
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -220,25 +255,35 @@ class Algorithm(Step):
 
     def _report_evaluation(self, stage: str) -> None:
         evaluations, self._evaluations = self._evaluations, {}
+        named = {f"{stage}/{name}": {name: parts} for name, parts in evaluations.items() if name}
         metrics: dict[str, float] = {}
-        for number, (name, parts) in enumerate(evaluations.items()):
+        for prefix, sets in ({stage: evaluations} | named).items() if evaluations else ():
+            parts = [part for own in sets.values() for part in own]
             count = sum(part.count for part in parts)
             means = {name: value / count for name, value in total([part.sums for part in parts]).items()}
-            summary = self.summarise(means, [sample for part in parts for sample in part.samples])
-            # The first set also stands for validation as a whole, so that `val/loss` always exists.
-            prefixes = [stage] if number == 0 else []
-            prefixes += [f"{stage}/{name}"] if name else []
-            metrics |= {f"{prefix}/{key}": value for prefix in prefixes for key, value in summary.items()}
+            # Rows of different sets may have the same origin, by which pass@k groups the samples.
+            samples = [
+                sample | {"origin": f"{name}: {sample.get('origin')}"} if len(sets) > 1 else sample
+                for name, own in sets.items()
+                for part in own
+                for sample in part.samples
+            ]
+            metrics |= {f"{prefix}/{key}": value for key, value in self.summarise(means, samples).items()}
         self.report(metrics)
 
     def saved_state(self) -> dict[str, Any]:
         """Plain values, other than weights, that checkpoints and exports keep. Extend it in a subclass."""
-        return {"seed": self.seed, "skipped_updates": self.skipped_updates, "fits": self._fits}
+        return {
+            "seed": self.seed,
+            "skipped_updates": self.skipped_updates,
+            "fits": self._fits,
+            "step": self.finished_steps,
+        }
 
     def restore_state(self, state: dict[str, Any]) -> None:
         """The inverse of `saved_state`."""
         self.seed, self.skipped_updates = state["seed"], state["skipped_updates"]
-        self._fits = state.get("fits", 1)
+        self._fits, self.finished_steps = state.get("fits", 1), state.get("step", 0)
 
     def head_state(self) -> dict[str, Tensor]:
         """Every tensor that is not part of the transformers model or its reference."""
@@ -248,12 +293,23 @@ class Algorithm(Step):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.add_to_checkpoint(self, checkpoint)
         states = gather(self.trainer, lambda: resume.random_state(self.device))
-        checkpoint[checkpoints.KEY]["resume"] = {"random": states, "rates": self._rates}
+        checkpoint[checkpoints.KEY]["resume"] = {
+            "random": states,
+            "rates": self.given_rates,
+            "optimizer": self._optimizer_settings,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.restore_from_checkpoint(self, checkpoint)
+        self.finished_steps = checkpoint.get("global_step", self.finished_steps)
         if has_trainer(self) and self.trainer.state.fn == "fit":
-            self._resumed = checkpoint
+            self._resumed, entry = checkpoint, checkpoint[checkpoints.KEY]
+            # Where the models are is a fact of today, as they may have moved.
+            places = self.network_argument, "tokenizer", "reference", "teacher"
+            self._trained_with = [
+                then | {name: now[name] for name in places if name in now}
+                for then, now in ((entry["arguments"], self.arguments), (entry["settings"], self.hparams))
+            ]
             data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
             if hasattr(data, "resume_from"):  # Any other source of batches resumes as Lightning has it.
                 resume.place_loops(checkpoint, *data.resume_from(checkpoint))

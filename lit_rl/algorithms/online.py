@@ -30,10 +30,9 @@ from lit_rl.sampling import Sampling
 from lit_rl.sampling.sampler import Sampler
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
-from lit_rl.training.metrics import samples_of
+from lit_rl.training.metrics import samples_of, training_metrics
 from lit_rl.training.step import Update
 from lit_rl.training.updates import updates_of
-from lit_rl.training.watch import Watch, training_metrics
 from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout, Sample
 
 CALLS_PER_ATTEMPT = 2**16  # keeps the seeds of dynamic sampling's attempts apart
@@ -144,7 +143,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             warn_if_idle("kl_coef is 0", kl_estimator=kl_estimator != "exact")
         if not rules.interactive:
             warn_if_idle("there is no environment and there are no tools", max_turns=max_turns != 16)
-        self._watch, self._ledger = Watch(), Ledger()
+        self._ledger = Ledger()
 
     @property
     def needs_reference(self) -> bool:
@@ -344,5 +343,3 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         self.samples = rollouts.samples
         self.batch_metrics = training_metrics(self.samples, rollouts.whole, self.group_size)
         self.batch_metrics |= correction_metrics(rollouts.whole, self.importance_cap)
-        if self.trainer.is_global_zero:
-            self._watch.check(self.batch_metrics)

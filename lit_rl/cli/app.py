@@ -18,11 +18,13 @@ from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, Sampl
 from lit_rl.cli.arguments import ALIASES, STORED, checkpoint_flag, complete
 from lit_rl.cli.parser import Parser
 from lit_rl.cli.quiet import quieten
-from lit_rl.cli.run_folder import RunFolder
+from lit_rl.cli.run_folder import ConfigAndExport
 from lit_rl.errors import UsageError, require
 from lit_rl.loading import load, locate, stored_class
 from lit_rl.runs.checkpoint import read_checkpoint
-from lit_rl.runs.folder import LAST
+from lit_rl.runs.folder import BEST, EXPORT, LAST
+from lit_rl.runs.manifest import MANIFEST_FILE
+from lit_rl.runs.owner import refuse_if_used
 
 TRAINER_DEFAULTS = {"logger": False, "enable_model_summary": False, "log_every_n_steps": 1}
 CALLBACKS = {"checkpoint": SafeCheckpoint, "health": HealthMonitor, "samples": SampleLogger}
@@ -40,6 +42,7 @@ class App(LightningCLI):
         quieten()
         self.command, self.args = command, complete(args)
         self.checkpoint: Path | None = None
+        self.home = Path.cwd()  # Importing or constructing the user's classes may change it.
         super().__init__(
             Algorithm,
             LightningDataModule,
@@ -81,18 +84,16 @@ class App(LightningCLI):
             trainer["default_root_dir"] = f"runs/{self.config['model.class_path'].rpartition('.')[2].lower()}"
         root = Path(trainer["default_root_dir"]).expanduser()
         trainer["default_root_dir"] = str(root)
+        root = self.root = self.home / root
         if given == "last" and self.command in ("fit", "preview") and not (root / LAST).exists():
             given = None
         if given is not None:
-            self.checkpoint = locate(root / ALIASES[given] if given in ALIASES else given)
+            self.checkpoint = locate(
+                root / ALIASES[given] if given in ALIASES else self.home / Path(given).expanduser()
+            )
         if self.command != "fit":
             return
-        ours = self.checkpoint is not None and self.checkpoint.resolve().is_relative_to(root.resolve())
-        require(
-            ours or not any(root.glob("checkpoints/*.ckpt")),
-            f"{root} already holds a checkpoint. Add `--ckpt_path last` to resume it, or choose another "
-            "--trainer.default_root_dir.",
-        )
+        refuse_if_used(root, self.checkpoint, (LAST, BEST, f"{EXPORT}/{MANIFEST_FILE}"))
         if self.checkpoint is not None:
             require(
                 self.checkpoint.is_file(),
@@ -133,7 +134,7 @@ class App(LightningCLI):
             defaults.append(StepProgressBar())
         callbacks += [new for new in defaults if not any(isinstance(c, type(new)) for c in callbacks)]
         try:
-            trainer = self.trainer_class(**settings | {"callbacks": callbacks})
+            trainer = self.trainer_class(**settings | {"callbacks": callbacks, "default_root_dir": self.root})
         except (ValueError, ImportError, MisconfigurationException) as error:
             mend = "its accelerator and devices" if settings["strategy"] == "auto" else "that strategy is ddp or fsdp2"
             raise UsageError(f"The Trainer cannot start. Check {mend}. ({error})") from error
@@ -151,13 +152,14 @@ class App(LightningCLI):
 
     def run(self) -> None:
         if self.command != "fit":
+            self.model.loaded_from = self.checkpoint and str(self.checkpoint)
             getattr(self.trainer, self.command)(self.model, datamodule=self.datamodule)
             return
         saved = self.config.clone()
         saved["ckpt_path"] = None
-        folder = RunFolder(self.parser.dump(saved, skip_none=False))
+        files = ConfigAndExport(self.parser.dump(saved, skip_none=False))
         if not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.trainer.callbacks.insert(0, folder)  # type: ignore[attr-defined]
+            self.trainer.callbacks.insert(0, files)  # type: ignore[attr-defined]
         rank_zero_info(f"Run folder: {self.trainer.default_root_dir}")
         try:
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, weights_only=True)
@@ -166,8 +168,6 @@ class App(LightningCLI):
             if mends or isinstance(error, MisconfigurationException):
                 raise UsageError(" ".join([str(error), *mends])) from error
             raise
-        finally:
-            folder.release()
 
 
 def run(command: str, args: list[str]) -> None:

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,8 +26,9 @@ from lit_rl.errors import require
 from lit_rl.models.network import ATTENTION_KERNELS
 from lit_rl.rollouts.engine import Engine
 from lit_rl.runs.ranks import with_weights
-from lit_rl.runs.saving import saving_on_failure
+from lit_rl.runs.signals import given_up_on_a_signal
 from lit_rl.types import Batch, Prompts, Rollout
+from lit_rl.user_code import cancel_started_by
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Supply(Callback):
         served = isinstance(module.engine, Engine)
         self._source = Servers(module, module.engine, self._stopping) if served else Snapshots(module)
         self._thread, self._undo = ThreadPoolExecutor(1, "lit_rl rollouts"), ExitStack()
+        self._thread_id = self._thread.submit(threading.get_ident).result()
         self._undo.callback(self._source.close)
         # PyTorch has one such setting for all threads, so one thread's pass would undo it during the other's.
         self._undo.enter_context(sdpa_kernel(ATTENTION_KERNELS))
@@ -138,6 +140,8 @@ class Supply(Callback):
         precision = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
         def collect() -> Rollout:
+            if self._stopping.is_set():
+                raise CancelledError
             self._here.order = order
             with torch.accelerator.device_index(device.index), torch.no_grad(), precision, self._using(sampler):
                 return module.respond(order.prompts, *settings)[0]
@@ -180,7 +184,7 @@ class Supply(Callback):
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if isinstance(self._source, Servers) and self._current is None:
-            with saving_on_failure(trainer):
+            with given_up_on_a_signal(trainer, validation=True):
                 with_weights(trainer, self._publish)
         self._here.sampler = self._current
 
@@ -189,8 +193,15 @@ class Supply(Callback):
 
     def close(self, trainer: Any, *_: Any, **__: Any) -> None:
         """End the thread, and drop what was collected ahead. A resumed run collects it again."""
+        if self._stopping.is_set():
+            return
         self._stopping.set()
-        self._thread.shutdown(cancel_futures=True)
+        for order in filter(None, self._orders.values()):
+            order.rollout.cancel()
+        idle = self._thread.submit(lambda: None)
+        while wait([idle], timeout=1).not_done:  # A reward may be waiting for a service that is down.
+            cancel_started_by(self._thread_id)
+        self._thread.shutdown()
         self._undo.close()
         self.module.supply = None
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]

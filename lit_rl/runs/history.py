@@ -17,7 +17,7 @@ def early_and_late(samples: Iterable[Sample], count: int, guidance: float | None
         if "length" in sample and sample.get("guidance") == guidance:
             first, last = firsts[sample["split"]], lasts[sample["split"]]
             # Episodes with the same prompt may differ in what their environments were told.
-            prompt = sample["origin"] if "turns" in sample else repr(sample["prompt"])
+            prompt = repr((sample.get("source"), sample["origin" if "turns" in sample else "prompt"]))
             if last.get(prompt, first.setdefault(prompt, sample))["step"] < sample["step"]:
                 last[prompt] = sample
     split = "val" if lasts["val"] else "train"

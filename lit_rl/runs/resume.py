@@ -2,13 +2,16 @@
 
 import random
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lit_rl.errors import require
 from lit_rl.internals import set_logged_step
+from lit_rl.runs.manifest import plain
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -48,6 +51,41 @@ def place_loops(checkpoint: dict[str, Any], epoch: int, batch: int) -> None:
     loop["epoch_loop.val_loop.batch_progress"]["is_last_batch"] = False
     set_logged_step(checkpoint, step)
     checkpoint["epoch"] = epoch
+
+
+def optimizer_settings(optimizer: Any) -> dict[str, Any]:
+    """What a new optimiser was given, apart from its rates."""
+    groups: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
+    for kept, group in zip(groups, optimizer.param_groups, strict=True):
+        for name in optimizer.defaults.keys() & group.keys() - {"lr"}:
+            with suppress(TypeError):
+                kept[name] = plain(group[name])
+    return {"class": type(optimizer).__name__, "groups": groups}
+
+
+def carry_settings(checkpoint: dict[str, Any], optimizer: Any, old: dict[str, Any] | None) -> None:
+    """Rewrite what Lightning is about to restore, so that the optimiser's settings that are given now win.
+
+    Those that are given as before keep their saved values, since some optimisers keep state among them. `old` is
+    None for a checkpoint that does not say what was given.
+    """
+    new = optimizer_settings(optimizer)
+    mend = "Resume with the earlier optimizer, or export the checkpoint and start a new run from the export."
+    kind = old["class"] if old else new["class"]
+    require(
+        kind == new["class"] or {kind, new["class"]} == {"Adam", "AdamW"},
+        f"The checkpoint holds the state of {kind}, which {new['class']} cannot use. {mend}",
+    )
+    if old is None and not type(optimizer).__module__.startswith("torch."):
+        return
+    for saved in checkpoint.get("optimizer_states", [])[:1]:
+        before = old["groups"] if old else [{}] * len(new["groups"])
+        for group, given, then, now in zip(
+            saved["param_groups"], optimizer.param_groups, before, new["groups"], strict=True
+        ):
+            for name in ("amsgrad", "centered"):
+                require(group.get(name) or not now.get(name), f"{name} needs state that the checkpoint lacks. {mend}")
+            group.update({name: given[name] for name in now if name not in then or then[name] != now[name]})
 
 
 def carry_schedule(

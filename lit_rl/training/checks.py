@@ -41,8 +41,13 @@ def check_trainer(trainer: Trainer, network: Network, stage: str) -> None:
         f"precision={precision!r} is not supported: weights that train stay in fp32, or small updates would "
         "be rounded away. Use 'bf16-mixed', and `dtype` for the frozen weights.",
     )
-    if (precision == "16-mixed" or network.frozen_dtype == torch.float16) and "t5" in network.core.config.model_type:
-        warnings.warn("T5's activations overflow in fp16. Use bf16: precision='bf16-mixed'.", stacklevel=1)
+    require(
+        not (
+            (precision == "16-mixed" or network.frozen_dtype == torch.float16)
+            and "t5" in network.core.config.model_type
+        ),
+        "T5's activations overflow in fp16. Use bf16 or fp32, for both `precision` and `dtype`.",
+    )
     if stage == "fit":
         check_accumulation(trainer)
 

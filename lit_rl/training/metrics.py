@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from statistics import fmean, pstdev
 
+import torch
 from torch import Tensor
 
 from lit_rl.objectives import centre
@@ -80,3 +81,22 @@ def samples_of(rollout: Rollout, with_kl: bool) -> list[Sample]:
 def flat_groups(rewards: Tensor, scored: Tensor, group_size: int) -> Tensor:
     """For each group, whether its rewards are all equal, so that comparing them teaches nothing."""
     return (centre(rewards.view(-1, group_size), scored.view(-1, group_size)) == 0).all(1)
+
+
+def training_metrics(samples: list[Sample], trained: Rollout | None, group_size: int) -> dict[str, float]:
+    """Means over all that was sampled. Where only part of it is `trained` on, also what that part is like."""
+    metrics = response_metrics(samples)
+    grouped = group_size > 1 and len(samples) % group_size == 0
+    if samples and grouped:
+        rewards = [sample["reward"] for sample in samples]
+        scored = torch.tensor([reward is not None for reward in rewards])
+        metrics["flat_groups"] = _share(flat_groups(torch.tensor([x or 0.0 for x in rewards]), scored, group_size))
+    if trained is None or len(trained) < len(samples):
+        metrics["trained"] = len(trained or ()) / max(len(samples), 1)
+        if trained is not None and grouped and len(trained) % group_size == 0:
+            metrics["trained_flat_groups"] = _share(flat_groups(trained.rewards, trained.scored, group_size))
+    return metrics
+
+
+def _share(flags: Tensor) -> float:
+    return int(flags.sum()) / len(flags)

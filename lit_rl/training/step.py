@@ -6,7 +6,7 @@ returns that micro-batch's loss.
 """
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,17 +18,15 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from lit_rl.errors import UsageError, require
+from lit_rl.errors import UsageError
 from lit_rl.internals import current_hook, forget_metric
 from lit_rl.models.network import Network
-from lit_rl.runs.ranks import gather, is_sharded, total, with_weights
-from lit_rl.runs.saving import saving_on_failure
+from lit_rl.runs.ranks import gather, in_pass, is_sharded, total, with_weights
 from lit_rl.runs.shards import whole
+from lit_rl.runs.signals import Listener, given_up_on_a_signal
 from lit_rl.training.batching import micro_batches
 from lit_rl.training.checks import check_accumulation, check_batch
 from lit_rl.types import Batch, Rows, Sample, UpdatePart
-
-MAX_SKIPS_IN_A_ROW = 5
 
 
 @dataclass
@@ -68,7 +66,9 @@ class Step(LightningModule):
         self.latest_metrics: dict[str, float] = {}
         self.batch_metrics: dict[str, float] = {}  # what `plan` has found out about the batch, to be logged with it
         self._reported: dict[str, set[str]] = {}
-        self._skips_in_a_row = 0
+        self.finished_steps = 0
+        self.recent_skips: deque[bool] = deque(maxlen=20)  # for each of the latest updates, whether it was skipped
+        self.listener: Listener | None = None  # while a SafeCheckpoint handles signals
         self._updates: Iterable[Update] = ()
         self._current: _Pass | None = None
         self._sums: dict[str, Any] = defaultdict(float)  # each metric, over the current update's micro-batches
@@ -130,7 +130,7 @@ class Step(LightningModule):
         self.samples, self.batch_metrics = [], {}
         self.phase_seconds.clear()
         precision = self.trainer.precision_plugin.forward_context()
-        with saving_on_failure(self.trainer), self.timed("step"), torch.no_grad(), precision:
+        with given_up_on_a_signal(self.trainer), self.timed("step"), torch.no_grad(), precision:
             self._updates = with_weights(self.trainer, lambda: self.plan(batch))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -177,6 +177,7 @@ class Step(LightningModule):
             {f"train/{name}": value for name, value in metrics.items()}
             | {f"time/{phase}": seconds for phase, seconds in self.phase_seconds.items()}
         )
+        self.finished_steps = self.global_step + 1
 
     def report(self, metrics: dict[str, float]) -> None:
         """Log values that are already global."""
@@ -200,7 +201,7 @@ class Step(LightningModule):
         for number, piece in zip_longest(range(passes), pieces):
             last = number + 1 == passes
             self._current = _Pass(piece, update, last, borrowed)
-            with nullcontext() if last else unsynchronised():
+            with nullcontext() if last else unsynchronised(), in_pass(self.trainer):
                 closure()
         return total(gather(self.trainer, lambda: {k: float(v) for k, v in self._sums.items()}))
 
@@ -218,16 +219,11 @@ class Step(LightningModule):
         finite = bool(norm.isfinite())
         if finite or scaler:  # A scaler skips the step itself, and lowers its scale.
             optimizer.step(closure=lambda: norm)
+        if finite or scale <= 1:  # Until then, a scaler is only finding its scale.
+            self.recent_skips.append(not finite)
         if finite:
             metrics["grad_norm"] = float(norm) / scale
-            self._skips_in_a_row = 0
             self.after_update()
             return True
         self.skipped_updates += 1
-        self._skips_in_a_row += scale <= 1
-        require(
-            self._skips_in_a_row < MAX_SKIPS_IN_A_ROW,
-            f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, which were skipped. "
-            "Lower `lr`, check the loss and the size of the rewards, or use bf16-mixed or fp32.",
-        )
         return False

@@ -395,8 +395,7 @@ def test_a_subclass_may_keep_its_own_engine_sampler_and_rules():
 
 def test_training_goes_on_when_every_response_is_empty():
     model = tiny.constant_model([0, 0, 1] + [0] * (len(tiny.SYMBOLS) - 3), eos=tiny.EOS)
-    with pytest.warns(UserWarning, match="Every response in a batch was empty"):
-        assert tiny.fit(tiny.module("PPO", source=model), steps=2)["empty"] == [1, 1]
+    assert tiny.fit(tiny.module("PPO", source=model), steps=2)["empty"] == [1, 1]
 
 
 def test_a_frozen_encoder_stays_as_it_was():

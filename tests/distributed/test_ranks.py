@@ -78,6 +78,17 @@ def test_a_reward_that_raises_on_one_rank_ends_all(runs, seen):
     assert "broken raised ZeroDivisionError" in seen["raises"]
 
 
+def test_a_step_under_way_is_dropped_on_all_ranks(runs, seen):
+    assert (seen["stuck"], seen["halfway"]) == ("SystemExit at 2: 143", "OSError at 2: between updates")
+    for strategy in PARALLEL:
+        stuck, undone, before = (
+            torch.load(runs / f"{strategy}-{name}/checkpoints/last.ckpt") for name in ("stuck", "halfway", "before")
+        )
+        assert stuck["global_step"] == undone["global_step"] == 2
+        assert_close(undone["state_dict"], before["state_dict"], atol=0, rtol=0)
+        assert_close(undone["optimizer_states"][0]["state"], before["optimizer_states"][0]["state"], atol=0, rtol=0)
+
+
 def test_ranks_may_disagree(seen):
     assert seen["unscored"]["train/reward"] == 1
     assert [seen["keys"][f"train/only_on_{rank}"] for rank in (0, 1)] == pytest.approx([2 / 3, 1 / 3])

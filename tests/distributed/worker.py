@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lit_rl import GRPO, SFT, Sampling
+from lit_rl import GRPO, PPO, SFT, Sampling
 from lit_rl.callbacks import MetricsLogger, SafeCheckpoint, SampleLogger
 from lit_rl.datamodules import TextDataModule
 from tests import tiny
@@ -92,6 +93,13 @@ class Spoilt(SFT):
         return super().loss(batch) * (torch.nan if RANK == 1 and self.global_step == 1 else 1)
 
 
+class Halfway(PPO):
+    def should_apply(self, update, metrics):
+        if self.global_step == 2 and not update.first:
+            raise OSError("between updates")
+        return True
+
+
 def faults(strategy):
     """What each rank saw of each fault: its last metrics, or how it ended."""
 
@@ -110,11 +118,26 @@ def faults(strategy):
         callbacks = [SafeCheckpoint(), Act(lambda: os.kill(os.getpid(), number))]
         return fit(tiny.module("SFT"), callbacks=callbacks, default_root_dir=f"{strategy}-{number.name}")
 
+    def stuck(completions):
+        """Only rank 1 is signalled, while rank 0 waits for a service."""
+        if waiting.global_step == 2:
+            os.kill(os.getpid(), signal.SIGTERM) if RANK else time.sleep(600)
+        return tiny.vowels(completions)
+
+    def saving(module, name, **settings):
+        torch.manual_seed(0)
+        callbacks = [SafeCheckpoint(**settings)]
+        return fit(module, callbacks=callbacks, default_root_dir=f"{strategy}-{name}")
+
+    waiting = tiny.module("RLOO", reward=stuck)
     failing = tiny.module("RLOO", reward=broken)
     ones = TextDataModule(validation=list("abcde"), batch_size=2)
     judged = tiny.module("RLOO", reward=lambda prompts: [float(prompt == "a") for prompt in prompts])
     return {
         "raises": fit(failing, callbacks=[SafeCheckpoint()], default_root_dir=f"{strategy}-raises"),
+        "stuck": saving(waiting, "stuck"),
+        "halfway": saving(tiny.module(Halfway, lr=1e-2, update_epochs=2), "halfway"),
+        "before": saving(tiny.module(Halfway, lr=1e-2, update_epochs=2), "before", every_n_steps=2),
         "unscored": fit(tiny.module("RLOO", reward=lambda completions: [None if RANK else 1.0] * len(completions))),
         "keys": fit(tiny.module(Disagreeing, group_size=2)),
         "filtered": fit(tiny.module(Filtering, group_size=2)),

@@ -3,6 +3,8 @@
 import copy
 import itertools
 import math
+import os
+import signal
 import threading
 from pathlib import Path
 
@@ -213,3 +215,19 @@ def test_elsewhere_its_bias_is_the_one_that_the_docs_state(counts, cap):
     torch.testing.assert_close(gradient, gradient_of(objective, model), atol=1e-5, rtol=1e-4)
     assert history["capped"] == [pytest.approx(sum(capped) / len(capped))]
     assert not torch.allclose(gradient, on_policy_gradient(counts), atol=1e-3)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("lag", [0, 1])
+def test_sigterm_while_a_server_is_down(serve, lag):
+    class Outage(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                server.stop()
+                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+    server, history = serve(), tiny.History()
+    module = tiny.module("GRPO", engine=lit_rl.VLLM(server.url, retries=1000), max_lag=lag, **SMALL)
+    with pytest.raises(SystemExit, match="143"):
+        tiny.fit(module, steps=9, batch_size=2, callbacks=[history, Outage(), SafeCheckpoint()])
+    assert torch.load("checkpoints/last.ckpt")["global_step"] == len(history.metrics) <= 1 + lag

@@ -55,6 +55,7 @@ def test_frozen_parts_come_back_from_their_source(saved):
         fit(module)
         assert len(torch.load(LAST)["state_dict"]) < len(module.state_dict())
         assert_close(lit_rl.load(LAST).state_dict(), module.state_dict())
+        LAST.unlink()
 
 
 def test_a_lora_checkpoint_is_about_its_adapter_and_optimiser():

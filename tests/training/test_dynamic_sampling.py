@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_rl import GRPO, PPO, Sampling, UsageError
+from lit_rl.callbacks import HealthMonitor
 from lit_rl.datamodules import TextDataModule
 from tests import tiny
 
@@ -61,8 +62,8 @@ def test_the_gradient_is_that_of_the_groups_that_were_kept():
 
 
 def test_a_run_whose_groups_all_stay_flat_goes_on_and_says_so():
-    with pytest.warns(UserWarning, match="even after dynamic sampling"):
-        history = tiny.fit(small(dynamic_sampling=2), ROWS[1:10], steps=2)
+    with pytest.warns(UserWarning, match="rewards do not vary"):
+        history = tiny.fit(small(dynamic_sampling=2), ROWS[1:10], steps=2, callbacks=[HealthMonitor(window=1)])
     assert [len(samples) for samples in history.samples] == [24, 24]
     assert history["updates"] == [1, 1]
 
@@ -75,8 +76,7 @@ def test_filtering_in_rollout_logs_all_that_was_sampled_and_may_leave_nothing(cl
             return rollout.select((rollout.rewards.view(-1, 2).std(1) > 0).repeat_interleave(2))
 
     module, data = small(Filtering, update_epochs=1), TextDataModule(ROWS, batch_size=5, shuffle=False)
-    with pytest.warns(UserWarning, match="trains on nothing"):
-        history = tiny.fit(module, data, steps=3)
+    history = tiny.fit(module, data, steps=3)
     assert history["reward"] == pytest.approx([0.1, 0, 0.1])
     assert history["flat_groups"] == pytest.approx([0.8, 1, 0.8])
     assert history["updates"] == [1, 0, 1]

@@ -1,6 +1,7 @@
 """What people bring from Lightning and from TRL either works, or is told what to do instead."""
 
 import csv
+import shutil
 import warnings
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def test_a_data_module_of_ones_own_resumes_if_it_serves_our_batches():
         return tiny.weights(module)
 
     whole = trained(4)
+    shutil.rmtree("checkpoints")
     trained(2)
     with pytest.raises(UsageError, match=MEND):
         trained(4, Own(tiny.PROMPTS), ckpt_path="last")

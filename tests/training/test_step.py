@@ -85,7 +85,7 @@ def test_the_default_optimizer_sees_clipped_gradients_in_mixed_precision(precisi
 
 
 def test_t5_in_fp16_is_warned_about():
-    with pytest.warns(UserWarning, match="bf16"):
+    with pytest.raises(UsageError, match="overflow in fp16"):
         tiny.fit(tiny.module("SFT", "t5"), steps=0, plugins=[MixedPrecision("16-mixed", tiny.DEVICE)])
 
 
