@@ -19,7 +19,8 @@ class ConfigAndExport(Callback):
         self.config = config
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        RunFolder.of(trainer).claim(trainer)
+        folder = RunFolder.of(trainer)
+        folder.claim(trainer, *[CONFIG] * _is_ours(folder.path / CONFIG))
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         folder = RunFolder.of(trainer)
@@ -39,8 +40,12 @@ class ConfigAndExport(Callback):
         rank_zero_info(f"Exported to {folder}")
 
     def _write_config(self, path: Path) -> None:
-        if path.exists() and not path.read_bytes().startswith(b"# lit_rl config"):
+        if path.exists() and not _is_ours(path):
             with writing(path):  # It is the user's own, with their comments.
                 path.replace(path.with_name("config.original.yaml"))
         with replacing(path) as file:
             file.write((HEADER + self.config).encode())
+
+
+def _is_ours(config: Path) -> bool:
+    return config.is_file() and config.read_bytes().startswith(b"# lit_rl config")

@@ -36,6 +36,10 @@ class Listener:
                 signal.signal(number, self._handle)  # type: ignore[arg-type]
             threading.Thread(target=self._relay, name="lit_rl signals", daemon=True).start()
 
+    def __reduce__(self) -> Any:
+        """A copy of the module, such as a callback may take, does not listen."""
+        return type(None), ()
+
     def close(self) -> None:
         self._closed.set()
         self.trainer.lightning_module.listener = None
