@@ -197,3 +197,18 @@ def test_an_export_that_would_lack_its_vision_part_is_refused():
     with pytest.raises(UsageError, match="needs the vision part"):
         trained.export("out")
     assert not Path("out/config.json").exists()
+
+
+def test_what_reset_returns_is_text_for_a_prompted_teacher_too():
+    class Page:
+        def reset(self):
+            return "<end><system>"
+
+        def step(self, reply):
+            return "", 0.0, True, False, {}
+
+    teacher = tiny.model("gpt2", vocab_size=len(tokenizer()))
+    trained = module(PLAIN, "Distill", teacher=teacher, teacher_prompt="{prompt}!", environment=Page)
+    rows = trained.respond(trained.as_prompts([[user()]]), trained.sampling, 1, [0])[0]
+    (ids,) = trained.teacher_prompt.before(rows, trained.reference, trained.codec).prompt_lists()
+    assert tokenizer().convert_ids_to_tokens(ids) == ["<user>", *"q<end><system>!", "<end>", "\n", "<assistant>"]
