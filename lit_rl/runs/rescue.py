@@ -149,7 +149,8 @@ def _tell(trainer: Trainer, exception: BaseException, news: str) -> None:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _copy(value: Any) -> Any:
