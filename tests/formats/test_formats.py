@@ -16,8 +16,6 @@ from tests.formats.write import behaviour
 HERE = Path(__file__).parent
 RUNS = [f"{file.parent.parent.name}/{file.parent.name}" for file in sorted(HERE.glob("*/*/expected.json"))]
 RUNS += [f"../{run.relative_to(HERE.parent)}" for run in sorted(HERE.parent.glob("released/*/stored/*"))]
-    f"../{file.parent.relative_to(HERE.parent)}" for file in sorted(HERE.parent.glob("released/*/stored/*/*.json"))
-]
 
 
 def test_every_format_has_files():
