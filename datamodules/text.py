@@ -11,6 +11,7 @@ import torch
 
 from lit_rl.datamodules.reading import layouts
 from lit_rl.datamodules.reading.sources import is_on_disk, read_source, reusable, tidy
+from lit_rl.datamodules.serving.content import content_of
 from lit_rl.datamodules.serving.mixing import Mixture, from_source, sources_to_mix
 from lit_rl.datamodules.serving.preparing import announce, choose, naming, prepare
 from lit_rl.datamodules.serving.server import Serving
@@ -135,7 +136,7 @@ class TextDataModule(Serving):
     def split_key(self, example: Example) -> str:
         """Examples with the same key stay on the same side when `validation_fraction` holds some out."""
         if not self._needs_prompts:  # An environment makes its task from the columns too.
-            return repr((example.context, example.columns))
+            return content_of((example.context, example.columns))
         return repr(example.context if example.context != [""] else example.turns)
 
     def examples(self, split: str, source: Any) -> Iterator[tuple[str, Example]]:
@@ -276,7 +277,7 @@ class TextDataModule(Serving):
             if training and name:
                 examples = partial(from_source, name, examples)
             if training and is_stream(source) and not (self._holds_out or self.max_rows["train"]):
-                prepared[name] = Stream(examples, partial(make, may_cache=False)).or_whole()
+                prepared[name] = Stream(examples, partial(make, may_cache=False), source).or_whole()
             else:
                 prepared[name] = make(examples, may_cache=is_on_disk(source))
             announce(f"{split} {name}".strip(), prepared[name].summary, not self.trainer or self.trainer.is_global_zero)

@@ -147,3 +147,17 @@ class FindsLastCheckpoint:
 def wandb_options(logger: Any) -> tuple[dict[str, Any], bool]:
     """The arguments that a `WandbLogger` will start its run with, to be changed in place, and whether it is offline."""
     return logger._wandb_init, logger._offline
+
+
+# datasets
+
+
+def keeps_its_order(stream: Any) -> bool:
+    """Whether this is a stream of `datasets` that nobody has shuffled, whose shards `set_epoch` would still reorder.
+
+    Without these names, every stream counts as shuffled.
+    """
+    steps = [stream._ex_iterable] if hasattr(stream, "_ex_iterable") else []
+    for step in steps:
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    return bool(steps) and all(getattr(step, "generator", None) is None for step in steps)

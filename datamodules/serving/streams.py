@@ -15,6 +15,7 @@ from lit_rl.datamodules.serving.preparing import Examples, check_rows
 from lit_rl.datamodules.serving.store import UNKNOWN, Split, Summary
 from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import require
+from lit_rl.internals import keeps_its_order
 
 BLOCK = 128  # rows that are tokenised together, and shuffled among themselves
 BLOCKS_KEPT = 64
@@ -39,7 +40,7 @@ class Stream(Split):
 
     def __init__(self, examples: Examples, prepare: Callable[[Examples], Split], source: Any = None) -> None:
         self._examples, self._prepare = examples, prepare
-        self._source = source if hasattr(source, "set_epoch") else None
+        self._source = source if hasattr(source, "set_epoch") and not keeps_its_order(source) else None
         self._first = _Pass(examples, prepare, nullcontext, Summary())
         self._later: dict[int, _Pass] = {}  # the latest few
         block = self._first.block(0)

@@ -19,6 +19,7 @@ from lit_rl.rollouts.divergence import in_pieces
 from lit_rl.rollouts.environments import Rules
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
 from lit_rl.runs.manifest import inherited
+from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.sampler import Guide, Sampler
@@ -87,6 +88,7 @@ class GenerativeAlgorithm(Algorithm):
         self.eval_samples, self.cuda_graphs = eval_samples, cuda_graphs
         self.episode_rules = Rules()
         self._sampler: Sampler | None = None
+        self.exported_start: ExportedStart | None = None  # of a loaded export, until it is trained further
         self.reward = WeightedSum(reward)
         self._task_reward: WeightedSum | None = None
         precision = resolve_dtype(dtype)
@@ -142,15 +144,21 @@ class GenerativeAlgorithm(Algorithm):
 
     def keep_reference(self) -> None:
         """Freeze a copy of the policy before anything changes it. Later calls keep that first copy."""
-        if self.needs_reference and self.reference is None:
+        if self.needs_reference and self.reference is None and self.exported_start:
+            self.reference = self.exported_start.reference
+        elif self.needs_reference and self.reference is None:
             self.reference = self.policy.frozen_copy()
             self.reference.is_start = True  # so that checkpoints know that the policy's source gives it again
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self.keep_reference()
+        if stage == "fit":
+            leave_exported_start(self)
+        if stage != "predict":
+            self.keep_reference()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        leave_exported_start(self)
         self.keep_reference()
         super().on_load_checkpoint(checkpoint)
 
@@ -248,7 +256,7 @@ class GenerativeAlgorithm(Algorithm):
         return self.respond_to_evaluate(prompts, self.guide()).samples
 
     def evaluate(self, batch: Batch) -> Evaluation:
-        result = super().evaluate(batch)
+        result = Evaluation() if self.needs_reference and self.reference is None else super().evaluate(batch)
         if batch.prompts and self.samples_in_validation:
             result.samples += self.evaluation_samples(batch.prompts)
         if batch.prompts and batch.choices:

@@ -62,7 +62,8 @@ class KTO(GenerativeAlgorithm):
         return super().plan(batch)
 
     def evaluate(self, batch: Batch) -> Evaluation:
-        self.z = max(mismatched_mean(self, batch.rows, self._log_ratios), 0.0)
+        if self.reference is not None:  # An export may not know its own.
+            self.z = max(mismatched_mean(self, batch.rows, self._log_ratios), 0.0)
         return super().evaluate(batch)
 
     def loss(self, batch: MicroBatch) -> Tensor:

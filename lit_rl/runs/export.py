@@ -62,7 +62,7 @@ def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | tor
         if heads:
             save_file(heads, staging / HEADS_FILE)
         manifest = describe(module) | {"adapter": adapter}
-        export_reference(module, manifest, staging)
+        export_reference(module, manifest, staging, folder)
         (staging / "README.md").write_text(model_card(module, manifest), encoding="utf-8")
         manifest["files"] = sorted(entry.name for entry in staging.iterdir())
         (staging / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2), encoding="utf-8")

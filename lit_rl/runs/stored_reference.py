@@ -83,13 +83,13 @@ def restore_reference(module: Any, stored: dict[str, Any] | None, saved: dict[st
             module.reference.load_state_dict(weights)
 
 
-def export_reference(module: Any, manifest: dict[str, Any], folder: Path) -> None:
+def export_reference(module: Any, manifest: dict[str, Any], folder: Path, destination: Path) -> None:
     if "reference" in manifest and not name_of(module.reference):
         module.reference.core.config.save_pretrained(folder / FOLDER)
         module.reference.core.generation_config.save_pretrained(folder / FOLDER)
         save_model(module.reference, str(folder / FOLDER / WEIGHTS))
     elif "reference" not in manifest and getattr(module, "needs_reference", False):
-        export_start(module, manifest, folder)
+        export_start(module, manifest, folder, destination)
 
 
 def import_reference(module: Any, manifest: dict[str, Any], folder: Path) -> None:

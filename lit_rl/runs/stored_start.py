@@ -88,14 +88,23 @@ def import_start(module: Any, manifest: dict[str, Any], folder: Path) -> None:
     module.exported_start = ExportedStart(module, manifest.get("start"), weights)
 
 
-def export_start(module: Any, manifest: dict[str, Any], folder: Path) -> None:
+def leave_exported_start(module: Any) -> None:
+    """Further training is a new stage, which starts from the export itself."""
+    if getattr(module.reference, "is_exported_start", False):
+        module.reference = None
+    module.exported_start = None
+
+
+def export_start(module: Any, manifest: dict[str, Any], folder: Path, destination: Path) -> None:
+    """Write to `folder`, which will replace `destination`. If that is where the start came from, it has no name."""
     policy, earlier = module.network, getattr(module, "exported_start", None)
     start = module.reference or policy
     if earlier is None or (start is not policy and not getattr(start, "is_exported_start", False)):
         adapter = policy.model.active_peft_config.to_dict() if is_adapted(policy.model) else None
-        record = {"source": policy.source, "fingerprint": policy.fingerprint, "adapter": _as_json(adapter)}
+        source = None if policy.source == str(destination) else policy.source
+        record = {"source": source, "fingerprint": policy.fingerprint, "adapter": _as_json(adapter)}
         record["quantize"] = module.hparams.get("quantize")
-        trained = {name for name, p in policy.named_parameters() if p.requires_grad and (adapter or not policy.source)}
+        trained = {name for name, p in policy.named_parameters() if p.requires_grad and (adapter or not source)}
         weights = {name: p for name, p in start.named_parameters() if name in trained}
     elif earlier.record is None:
         return
