@@ -73,7 +73,7 @@ def _members(cls: type) -> dict[str, Any]:
     """A class's attributes and methods. `_own_code` stands for the methods of this package's classes."""
     ours = cls.__module__.startswith("lit_rl.")
     return {
-        name: member.__qualname__ if ours and inspect.isfunction(member) else member
+        name: name if ours and isinstance(member, FunctionType | property) else member
         for name, member in vars(cls).items()
         if name not in ("__dict__", "__weakref__", "__annotations__", "__init__")
     }

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm, Evaluation
-from lit_rl.errors import require, require_at_least
+from lit_rl.errors import require, require_at_least, require_choice
 from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.rollouts.collector import Collector
+from lit_rl.rollouts.collector import ENVIRONMENT, Collector
 from lit_rl.rollouts.divergence import in_pieces
 from lit_rl.rollouts.environments import Rules
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
@@ -27,7 +27,7 @@ from lit_rl.text.codec import Codec
 from lit_rl.text.own_templates import read_template
 from lit_rl.text.served import without_header
 from lit_rl.training.labels import choose_labels, label_metrics
-from lit_rl.training.metrics import pass_at_k, response_metrics
+from lit_rl.training.metrics import deciding_reward, pass_at_k, response_metrics
 from lit_rl.training.needs import Findings, PolicyNeeds
 from lit_rl.training.step import Update
 from lit_rl.types import Batch, Completions, MicroBatch, Prompts, Rollout, Sample, Sequences, padded
@@ -52,6 +52,7 @@ class GenerativeAlgorithm(Algorithm):
         eval_sampling: How validation and `generate` sample. A dict, such as `{"temperature": 0.6}`, changes those
             settings of `sampling`.
         eval_samples: Responses per validation prompt. `val/pass@k` is logged for k = 1, 2, 4 … up to this.
+        pass_by: The name of the reward that decides `val/pass@k`. By default a `FinalAnswer`, or a lone reward.
         lora: Arguments of peft's `LoraConfig`, or a peft config. It adapts all linear layers by default.
         quantize: "nf4" holds the frozen weights in 4 bits. It needs `lora`.
         dtype: The type of the frozen weights, and NF4's compute type; by default fp32.
@@ -72,6 +73,7 @@ class GenerativeAlgorithm(Algorithm):
         sampling: Sampling = Sampling(),  # noqa: B008
         eval_sampling: dict[str, Any] | Sampling | None = None,
         eval_samples: int = 1,
+        pass_by: str | None = None,
         lora: Lora = None,
         quantize: str | None = None,
         dtype: Any = None,
@@ -85,7 +87,7 @@ class GenerativeAlgorithm(Algorithm):
         require_at_least(1, eval_samples=eval_samples)
         self.sampling = _as_sampling(sampling, Sampling())
         self.eval_sampling = _as_sampling(eval_sampling, self.sampling)
-        self.eval_samples, self.cuda_graphs = eval_samples, cuda_graphs
+        self.eval_samples, self.pass_by, self.cuda_graphs = eval_samples, pass_by, cuda_graphs
         self.episode_rules = Rules()
         self._sampler: Sampler | None = None
         self.exported_start: ExportedStart | None = None  # of a loaded export, until it is trained further
@@ -131,7 +133,7 @@ class GenerativeAlgorithm(Algorithm):
             eval_sampling=self.eval_sampling,
             samples_in_validation=self.samples_in_validation,
             reward=self.reward,
-            tools=self.codec.tools,
+            tools=self.codec.framing.tools,
             episode_tokens=self.episode_rules.max_tokens,
             has_environment=bool(self.episode_rules.factories),
         )
@@ -141,6 +143,8 @@ class GenerativeAlgorithm(Algorithm):
             self.codec = self.codec.framed(findings.framing)
         if findings.reward and (not self.reward or self.reward is self._task_reward):
             self.reward = self._task_reward = WeightedSum(findings.reward)
+        if names := [*self.reward.parts, *[ENVIRONMENT] * bool(self.episode_rules.factories)]:
+            require_choice("pass_by", self.pass_by, [*names, None])
 
     def keep_reference(self) -> None:
         """Freeze a copy of the policy before anything changes it. Later calls keep that first copy."""
@@ -274,7 +278,8 @@ class GenerativeAlgorithm(Algorithm):
         return list(getattr(getattr(self.trainer, "datamodule", None), "labels", None) or ())
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
-        return means | response_metrics(samples) | pass_at_k(samples) | label_metrics(samples, self.labels)
+        passes = pass_at_k(samples, deciding_reward(self.reward, self.pass_by, samples))
+        return means | response_metrics(samples) | passes | label_metrics(samples, self.labels)
 
     def sequence_log_probs(self, rows: Sequences) -> Tensor:
         """`[N]`: each row's summed log-prob, at temperature 1."""

@@ -33,6 +33,7 @@ from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, wi
 from lit_rl.training.metrics import samples_of, training_metrics
 from lit_rl.training.step import Update
 from lit_rl.training.updates import updates_of
+from lit_rl.training.verdicts import with_batch_verdicts
 from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout, Sample
 
 CALLS_PER_ATTEMPT = 2**16  # keeps the seeds of dynamic sampling's attempts apart
@@ -205,6 +206,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         if self.dynamic_sampling:
             rollouts = without_flat_groups(rollouts, self._further_rollouts(), self.group_size)
         self._note(rollouts)
+        rollouts = with_batch_verdicts(rollouts)
         if (whole := rollouts.whole) is None:
             return [Update(None, tokens=0, sequences=0)]
         advantages = torch.as_tensor(self.advantages(whole), device=self.device)

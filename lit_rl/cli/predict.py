@@ -15,7 +15,7 @@ from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
 from lit_rl.terminal import as_text, response_of, show, show_table
-from lit_rl.training.metrics import pass_at_k
+from lit_rl.training.metrics import deciding_reward, pass_at_k
 from lit_rl.types import Sample
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
@@ -73,9 +73,8 @@ class Predict(App):
         batches = self.trainer.predict(module, datamodule=data, return_predictions=True)
         if not self.trainer.is_global_zero:
             return
-        samples = (sample for batch in batches or () for sample in batch)
+        samples = [sample for batch in batches or () for sample in batch]
         groups = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
-        passes = pass_at_k(sample for group in groups for sample in group)
         if config["best"]:
             groups = [[max(group, key=_rank)] for group in groups]
         if config["output"]:
@@ -84,7 +83,9 @@ class Predict(App):
             rows = list(pairs(groups, config["margin"], table) if config["pairs"] else self._output_rows(groups, table))
             write_output(output, rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
-        if len(passes) > 1:
+        if config["candidates"] > 1 and not chooses:
+            headline = deciding_reward(module.reward, module.pass_by, samples)
+            passes = {name: x for name, x in pass_at_k(samples, headline).items() if ("/" in name) != bool(headline)}
             show(", ".join(f"{name}: {chance:.3f}" for name, chance in passes.items()))
         if config["output"]:
             show(f"Wrote {len(rows)} rows to {config['output']}")

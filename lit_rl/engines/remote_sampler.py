@@ -146,6 +146,7 @@ class EngineSampler:
         reply = server.generate(request)
         if fault := fault_of(reply, request, self.codec.vocabulary):
             raise ValueError(f"a reply {fault}.")
+        require(max(reply.log_probs) < 1e-3, f"It gives log-probs above 0, like logits. {server.mends['log_probs']}")
         return reply
 
 

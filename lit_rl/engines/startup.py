@@ -123,12 +123,7 @@ def _trial(sampler: EngineSampler, server: Engine, temperature: float) -> Comple
     sampling, seeds = Sampling(temperature=temperature), [(i,) for i in range(TRIALS)]
     ids, mask = padded(prompts, "left")
     replies = sampler.replies([server] * TRIALS, prompts, [TRIAL_TOKENS] * TRIALS, sampling, seeds)
-    rows = completions_of(Rows(prompt_ids=ids, prompt_mask=mask), replies)
-    require(
-        rows.old_log_probs.max() < 1e-3,
-        f"{server} returns log-probs above 0, which may be logits. {server.mends['log_probs']}",
-    )
-    return rows
+    return completions_of(Rows(prompt_ids=ids, prompt_mask=mask), replies)
 
 
 def _gap(policy: Policy, rows: Completions, temperature: float = 1.0) -> float:

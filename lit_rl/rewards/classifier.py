@@ -6,7 +6,7 @@ from torch import Tensor
 from lit_rl.errors import UsageError, require, require_at_least
 from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Scorer, agree_on_padding
-from lit_rl.rewards.base import Reward, column_of, text_of
+from lit_rl.rewards.base import Reward, answers_of, column_of, text_of
 from lit_rl.rewards.comparing import normalised
 from lit_rl.runs.manifest import inherited
 
@@ -119,13 +119,14 @@ class LabelConsistency(Reward):
         self.needs = () if column is None else (column,)
 
     def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | None]:
+        found = self._classes(answers_of(completions, columns | {"prompts": prompts}))
         wanted: list[Any]
         if self.needs:
             labels = column_of(columns, self.needs[0])
             wanted = [None if label is None else class_index(self.scorer, label) for label in labels]
         else:
             wanted = self._classes(prompts)
-        return [None if b is None else float(a == b) for a, b in zip(self._classes(completions), wanted, strict=True)]
+        return [None if b is None else float(a == b) for a, b in zip(found, wanted, strict=True)]
 
     def _classes(self, values: list[Any]) -> list[int]:
         texts = [normalised(text_of(value)) for value in values]

@@ -173,7 +173,7 @@ class Collector:
         if self.rules.factories:
             inputs["environments"] = [world.environment for world in _worlds(episodes)]
         with self.timed("reward"):
-            rows = ((e.prompt, e.completion, e.columns, e.origin, e.figures) for e in episodes)
+            rows = ((e.prompt, e.completion, e.template_columns, e.origin, e.figures) for e in episodes)
             final = side_by_side([e.world.final_reward(e.turns[-1].text) for e in episodes if e.world])
             _, parts = self.reward(*zip(*rows, strict=True), **inputs)
         verdicts = self.reward.verdicts(parts, len(episodes))

@@ -7,6 +7,7 @@ import torch
 
 from lit_rl.errors import require
 from lit_rl.text.codec import Codec
+from lit_rl.text.media import refuse_media
 from lit_rl.types import Example, Prompt, Prompts, padded
 
 Row = Prompt | Mapping[str, Any]  # a prompt, or a dict with `prompt` and other columns
@@ -16,6 +17,7 @@ def split_row(row: Row, prompt_is_optional: bool = False) -> tuple[Prompt, dict[
     """Its prompt, and its other columns."""
     if not isinstance(row, Mapping):
         return row, {}
+    refuse_media(row)
     row = {"prompt": row["messages"], **row} if "messages" in row else row
     require(
         "prompt" in row or (prompt_is_optional and "role" not in row),

@@ -52,7 +52,7 @@ class Codec:
         if framing.chat_template not in (None, self.tokenizer.chat_template):
             self.tokenizer = with_template(self.tokenizer, framing.chat_template)
         self.stop_ids: list[int] = list(dict.fromkeys([*self._own_stops, *framing.stop_ids]))
-        self.framing, self.tools = replace(framing, stop_ids=tuple(self.stop_ids)), framing.tools
+        self.framing = replace(framing, stop_ids=tuple(self.stop_ids))
         bos, pad = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
         self._unspoken = {bos, pad, *self.stop_ids}
         self.start_ids = [token for token in (bos, *self.stop_ids, pad) if token is not None][:1]
@@ -90,9 +90,7 @@ class Codec:
         turns: list[Any] = [prompt] if isinstance(prompt, str) else prompt
         if any(isinstance(t, dict) and (t.get("tool_calls") or not isinstance(t.get("content"), str)) for t in turns):
             prompt = turns = read_messages(turns, "the prompt")
-        return (
-            Example(turns).as_chat(self.framing.system_prompt).turns if self.framing.as_chat or self.tools else prompt
-        )
+        return Example(turns).as_chat(self.framing.system_prompt).turns if self.framing.makes_chats else prompt
 
     def plain_prompt(self, text: str) -> str:
         """The text inside the prompt template, where `{bos}` is empty if the tokenizer adds one itself."""
@@ -205,7 +203,7 @@ class Codec:
         return tail if same_text else alone
 
     def _template(self, columns: Columns) -> Template:
-        return Template(self.tokenizer, self.tools, self.framing.chat_template_kwargs).for_row(columns)
+        return self.framing.template(self.tokenizer, columns)
 
     def _cue(self, template: Template, context: list[Message]) -> tuple[str, list[int]]:
         """The context and the generation prompt, as text and as ids."""

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import pairwise
 from statistics import fmean, pstdev
 
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 
 from lit_rl.objectives import centre
+from lit_rl.rewards.combined import WeightedSum
+from lit_rl.rewards.rules import FinalAnswer
 from lit_rl.types import Rollout, Sample
 
 AVERAGED = ("reward", "kl", "length", "finished", "nll", "tool_calls", "tool_errors")
 
 SOURCE = "train_source"  # the column that names a row's source in mixed training data
-PASS_MARK = 1 - 1e-6  # Parts whose weights add up to 1 may fall short of it by rounding.
+PASS_MARK = 1 - 1e-6  # A score that is itself a sum may fall short of 1 by rounding.
 
 
 def response_metrics(samples: list[Sample]) -> dict[str, float]:
@@ -29,20 +30,32 @@ def response_metrics(samples: list[Sample]) -> dict[str, float]:
     return metrics
 
 
-def pass_at_k(samples: Iterable[Sample]) -> dict[str, float]:
-    """The chance that one of k responses to a prompt has a reward of 1 or more, for k = 1, 2, 4 and so on.
+def pass_at_k(samples: list[Sample], headline: str | None) -> dict[str, float]:
+    """For each reward, the chance that it gives 1 or more to one of k responses to a prompt, for k = 1, 2, 4 and so on.
 
-    With c passes among n responses it is 1 − C(n − c, k) / C(n, k) (Chen et al. 2021, arXiv:2107.03374). A prompt
-    that no reward scored is left out.
+    With c passes among n verdicts it is 1 − C(n − c, k) / C(n, k) (Chen et al. 2021, arXiv:2107.03374). A prompt
+    with fewer than k verdicts is left out. The figures of the `headline` reward also stand without its name.
     """
-    rewards = defaultdict(list)
+    passes: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for sample in samples:
-        if "length" in sample:
-            rewards[sample["origin"]].append(sample["reward"])
-    scored = [group for group in rewards.values() if any(reward is not None for reward in group)]
-    counts = [(len(group), sum((reward or 0) >= PASS_MARK for reward in group)) for group in scored]
-    sizes = [2**power for power in range(min(map(len, scored), default=0).bit_length())]
-    return {f"pass@{k}": fmean(1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts) for k in sizes}
+        for name, score in sample.get("rewards", {}).items():
+            if score is not None:
+                passes[name][sample["origin"]].append(score >= PASS_MARK)
+    metrics = {}
+    for name, prompts in passes.items():
+        counts = [(len(verdicts), sum(verdicts)) for verdicts in prompts.values()]
+        for k in (2**power for power in range(max(counts)[0].bit_length())):
+            chance = fmean(1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts if n >= k)
+            metrics |= {f"pass@{k}/{name}": chance} | ({f"pass@{k}": chance} if name == headline else {})
+    return metrics
+
+
+def deciding_reward(reward: WeightedSum, pass_by: str | None, samples: list[Sample]) -> str | None:
+    """Which reward says that a response is right. A sum cannot, as it may also pay for format or charge for length."""
+    names = dict.fromkeys(name for sample in samples for name in sample.get("rewards", ()))
+    answers = [name for name, part in reward.parts.items() if isinstance(part.unwrapped, FinalAnswer)]
+    trained = [name for name in names if name not in reward.parts or reward.parts[name].weight]
+    return pass_by or next((found[0] for found in (answers, trained, list(names)) if len(found) == 1), None)
 
 
 def _means(samples: list[Sample]) -> dict[str, float]:

@@ -171,6 +171,13 @@ def test_the_wrong_server_or_setting_is_refused_before_training(serve, server, s
     assert module.global_step == 0 and module.supply is None
 
 
+def test_log_probs_above_zero_end_a_run_at_any_step(serve):
+    server = serve()
+    five = spoil(lambda choice: choice["logprobs"].update(token_logprobs=[5.0] * len(choice["token_ids"])))
+    with pytest.raises(EngineError, match="(?s)above 0.*Step 1 is saved"):
+        fit(through(server), callbacks=[At(1, lambda: five(server)), SafeCheckpoint()])
+
+
 def keeps_its_own(server):
     server.collective_rpc = lambda **_: {}
 

@@ -65,7 +65,7 @@ def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=No
 
     defaults = dict.fromkeys(("environment", "environment_factory", "tools", "tool_timeout", "max_episode_tokens"))
     rules = make_rules(**defaults | {"max_turns": len(replies)} | rules)
-    codec.tools = rules.tools.schemas
+    codec = codec.framed(tools=rules.tools.schemas)
     collector = Collector(codec, sample, WeightedSum(reward), rules, context)
     return collector.collect(tokenise(codec, list(rows), True), Sampling(500), count, (0,))
 

@@ -5,29 +5,71 @@ from statistics import fmean
 import lightning as L
 import pytest
 
+import lit_rl
+from lit_rl import UsageError
 from lit_rl.datamodules import TextDataModule
+from lit_rl.rewards import Constant, FinalAnswer, Reward
 from lit_rl.training.metrics import pass_at_k
 from tests import tiny
 
 
 def samples(*groups):
-    return [{"origin": str(n), "reward": reward, "length": 1} for n, group in enumerate(groups) for reward in group]
+    return [{"origin": str(n), "rewards": {"r": reward}} for n, group in enumerate(groups) for reward in group]
 
 
 def test_one_pass_in_four():
-    assert pass_at_k(samples([0, 0.99, 0.7 + 0.2 + 0.1, None], [None] * 4)) == {
-        "pass@1": 0.25,
-        "pass@2": 0.5,
-        "pass@4": 1,
-    }
-    assert pass_at_k(samples([None])) == {}
+    found = pass_at_k(samples([0, 0.99, 0.7 + 0.2 + 0.1, 0, None], [None] * 5), None)
+    assert found == {"pass@1/r": 0.25, "pass@2/r": 0.5, "pass@4/r": 1}
+    assert pass_at_k(samples([None]), "r") == {}
+
+
+class Quarter(FinalAnswer):
+    def __call__(self, completions):
+        return [1, 0, 0, 0]
+
+
+QUARTER = Reward(lambda completions: [1, 0, 0, 0], "correct")
+
+
+@pytest.mark.parametrize(
+    ("reward", "pass_by", "headline"),
+    [
+        ([QUARTER, Constant(1)], None, None),
+        ([QUARTER, Constant(-0.03)], "correct", 0.25),
+        ([Constant(1), Reward(Quarter(), weight=0.5)], None, 0.25),
+        ([Constant(1), Quarter()], "constant", 1),
+        ([QUARTER, Constant(1, weight=0)], None, 0.25),
+    ],
+)
+def test_another_reward_does_not_decide_what_is_right(reward, pass_by, headline):
+    module = tiny.module("RLOO", reward=reward, pass_by=pass_by, eval_samples=4)
+    (found,) = tiny.trainer().validate(module, TextDataModule(validation=[{"prompt": "a", "answer": 1}]), verbose=False)
+    assert (found["val/pass@1/correct"], found.get("val/pass@1")) == (0.25, headline)
+
+
+def test_pass_by_must_name_a_reward():
+    with pytest.raises(UsageError, match="pass_by is 'right'. Choose one of 'vowels'"):
+        tiny.fit(tiny.module("RLOO", pass_by="right"))
+
+
+@pytest.mark.parametrize("algorithm", ["GRPO", "REINFORCE"])
+def test_a_missing_verdict_is_no_penalty(algorithm):
+    class Keeping(getattr(lit_rl, algorithm)):
+        def token_advantages(self, advantages, rollout):
+            self.found = advantages.flatten().tolist()
+            return advantages
+
+    size = 4 if algorithm == "GRPO" else 1
+    module = tiny.module(Keeping, reward=[lambda completions: [1, None, 1, 1], Constant(1)], group_size=size)
+    tiny.fit(module, batch_size=4 // size)
+    assert module.found == [0] * 4
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
     generator = random.Random(0)
     groups = [generator.choices([0, 2], [3, 1], k=7) for _ in range(9)]
     shares = {k: fmean(any(s) for group in groups for s in itertools.combinations(group, k)) for k in (1, 2, 4)}
-    assert pass_at_k(samples(*groups)) == pytest.approx({f"pass@{k}": share for k, share in shares.items()})
+    assert pass_at_k(samples(*groups), None) == pytest.approx({f"pass@{k}/r": share for k, share in shares.items()})
 
 
 def test_a_callback_sees_the_evaluation_that_is_ending():
