@@ -41,7 +41,7 @@ def pass_at_k(samples: list[Sample], headline: str | None) -> dict[str, float]:
         for name, score in sample.get("rewards", {}).items():
             if score is not None:
                 passes[name][sample["origin"]].append(score >= PASS_MARK)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, prompts in passes.items():
         counts = [(len(verdicts), sum(verdicts)) for verdicts in prompts.values()]
         for k in (2**power for power in range(max(counts)[0].bit_length())):
