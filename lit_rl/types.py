@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_rl.text.example import Example, Prompt
-from lit_rl.text.example import Message as Message
 
 __all__ = ["Batch", "Example", "MicroBatch", "OnlineBatch", "Prompts", "Rollout", "Rows", "ScoredBatch", "Sequences"]
 

@@ -11,8 +11,9 @@ from lit_rl.errors import UsageError, require
 from lit_rl.models.scorer import spelt_out
 from lit_rl.text.codec import Dialogue, trained_replies
 from lit_rl.text.example import with_reply
+from lit_rl.text.messages import Message
 from lit_rl.training.needs import Needs, PolicyNeeds, ScorerNeeds
-from lit_rl.types import Example, Message
+from lit_rl.types import Example
 
 Record = dict[str, Any]
 

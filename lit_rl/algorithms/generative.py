@@ -22,7 +22,8 @@ from lit_rl.runs.manifest import inherited
 from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
-from lit_rl.sampling.sampler import Guide, Sampler
+from lit_rl.sampling.responses import Guide
+from lit_rl.sampling.sampler import Sampler
 from lit_rl.text.codec import Codec
 from lit_rl.text.own_templates import read_template
 from lit_rl.text.served import without_header

@@ -21,7 +21,7 @@ from lit_rl.objectives import expectile_loss, td_targets
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
 from lit_rl.sampling import Sampling
-from lit_rl.sampling.sampler import Guide
+from lit_rl.sampling.responses import Guide
 from lit_rl.training.metrics import response_metrics
 from lit_rl.training.step import Update
 from lit_rl.types import MicroBatch, Prompts, Sample, Sequences

@@ -16,7 +16,7 @@ from lit_rl.errors import EngineError, UsageError, require
 from lit_rl.rollouts.engine import Engine, Reply, Request, Weights
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops, token_limits
-from lit_rl.sampling.sampler import Guide
+from lit_rl.sampling.responses import Guide
 from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows, padded
 

@@ -13,9 +13,9 @@ from lit_rl.errors import UsageError, require, require_choice
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left
 from lit_rl.text.framing import ROW_FRAMING, Framing
-from lit_rl.text.messages import read_messages, read_template_columns
+from lit_rl.text.messages import Message, read_messages, read_template_columns
 from lit_rl.text.template import CALLS, MARK, REASONING, reasoning_of, with_inline_thought
-from lit_rl.types import Example, Message, Prompt, Rows, padded
+from lit_rl.types import Example, Prompt, Rows, padded
 
 Reads = Literal["joined", "pair", "completion"]
 Reply = str | Message | list[Message]  # A list is all that followed the prompt, as in an episode.

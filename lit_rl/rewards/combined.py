@@ -11,7 +11,8 @@ from lit_rl.rewards.base import Reward, Rewards
 from lit_rl.rewards.calling import Call, Scores, function_of, score_side_by_side
 from lit_rl.rewards.extras import EXTRAS
 from lit_rl.rewards.verdicts import Verdicts, total
-from lit_rl.types import Message, Prompt
+from lit_rl.text.messages import Message
+from lit_rl.types import Prompt
 from lit_rl.user_code import keywords_of
 
 STANDARD_INPUTS = ("prompts", "completions", "completion_ids", "finished", "parsed_replies")

@@ -14,8 +14,9 @@ from typing import Any
 from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.calling import checked_score
 from lit_rl.rollouts.tools import Toolbox, as_text
+from lit_rl.text.messages import Message
 from lit_rl.text.replies import ParsedReply
-from lit_rl.types import Message, Prompt
+from lit_rl.types import Prompt
 from lit_rl.user_code import Pace, Worker, accepted, is_async, keywords_of
 
 Factory = type | Callable[..., Any]  # A class comes first, or the command line would expect its objects to be callable.

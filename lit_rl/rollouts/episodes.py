@@ -5,8 +5,9 @@ from typing import Any
 
 from lit_rl.rollouts.environments import Outcome, World
 from lit_rl.terminal import as_text
+from lit_rl.text.messages import Message
 from lit_rl.text.replies import CLOSE, OPEN, ParsedReply
-from lit_rl.types import Message, Prompt, Sample
+from lit_rl.types import Prompt, Sample
 
 BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in a chat
 

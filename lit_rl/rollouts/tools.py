@@ -8,8 +8,8 @@ from transformers.utils import get_json_schema
 
 from lit_rl.errors import UsageError, require
 from lit_rl.text.arguments import problem_with
+from lit_rl.text.messages import Message
 from lit_rl.text.replies import ToolCall
-from lit_rl.types import Message
 from lit_rl.user_code import Worker
 
 

@@ -13,8 +13,7 @@ from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.decoding import Decoding, start_decoding
 from lit_rl.sampling.graphs import replays
 from lit_rl.sampling.prepared import PreparedWeights
-from lit_rl.sampling.responses import Guide as Guide
-from lit_rl.sampling.responses import Responses
+from lit_rl.sampling.responses import Guide, Responses
 from lit_rl.sampling.settings import Sampling
 from lit_rl.sampling.slot_decoding import SlotDecoding
 from lit_rl.sampling.slots import takes_slots
