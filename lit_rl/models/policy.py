@@ -1,10 +1,8 @@
 """A language model as two steps: sequences to hidden states, and a head from those to logits."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, t
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.precision import set_precision
 from lit_rl.models.probe import Shortcuts, fault, probe, trial_rows
+from lit_rl.models.sharing import sharing_copy
 from lit_rl.types import Sequences
 
 
@@ -81,12 +80,8 @@ class Policy(LanguageModel):
 
     def frozen_copy(self) -> "Policy":
         """This policy as it is now. Whatever does not train is shared, so a LoRA policy's copy is small."""
-        shared: dict[int, Any] = {id(p): p for p in self.parameters() if not p.requires_grad}
-        shared[id(self.lost)] = self.lost
-        for module in self.modules():  # Quantised layers keep their state outside their parameters.
-            if hasattr(module, "quant_state"):
-                shared[id(module)] = module
-        clone = copy.deepcopy(self, shared).requires_grad_(False)
+        frozen = [p for p in self.parameters() if not p.requires_grad]
+        clone = sharing_copy(self, own=self.parameters(), same=[self.lost, *frozen]).requires_grad_(False)
         set_precision(clone.core, self.frozen_dtype)
         return clone
 
@@ -112,8 +107,6 @@ class Policy(LanguageModel):
         actions = rows.completion_ids[places]
         with self.autocast():
             return spread(token_stats(head, hidden, actions, temperature, reference, entropy, tile_loss))
-
-    score = token_stats  # its name in the first release
 
     def forward(self, rows: Sequences) -> Tensor:
         """`[M, d]`: the input of the output head, at the position before each action."""

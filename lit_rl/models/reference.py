@@ -1,6 +1,5 @@
 """Another model than the policy to measure KL against, such as a teacher."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from lit_rl.errors import UsageError, require
 from lit_rl.models.head import Head, LinearHead, OpaqueHead
 from lit_rl.models.load import Loaded, load_model, load_tokenizer
 from lit_rl.models.policy import Policy
+from lit_rl.models.sharing import sharing_copy
 from lit_rl.types import Sequences
 
 MOST_PADDING = 1024  # rows that an embedding matrix may have beyond its tokenizer's
@@ -30,7 +30,8 @@ class Reference(Policy):
         options: dict[str, Any] = {"dtype": policy.frozen_dtype, "trust_remote_code": trust_remote_code}
         loaded = load_model(source, quantize=quantize, frozen=True, **options)
         if isinstance(source, nn.Module):
-            loaded = Loaded(_apart_from(policy, policy.model if source is policy.core else source))
+            trained = [p for p in policy.parameters() if p.requires_grad]
+            loaded = Loaded(sharing_copy(policy.model if source is policy.core else source, own=trained))
         loaded.model.requires_grad_(False)
         super().__init__(loaded, policy.frozen_dtype)
         self.quantize, self.size = quantize, len(policy.core.get_output_embeddings().weight)
@@ -98,11 +99,3 @@ def _difference(other: Any, reference: Reference, policy: Policy, tokenizer: Any
         return None
     token, _ = min(ours.items() ^ theirs.items(), key=lambda item: (item[1], item[0]))
     return f"its id for {token!r} is {theirs.get(token, 'missing')}, and the policy's is {ours.get(token, 'missing')}"
-
-
-def _apart_from(policy: Policy, model: Any) -> Any:
-    """A copy that can be frozen and cast. It shares the model's weights, except any that the policy trains."""
-    trained = {id(p) for p in policy.parameters() if p.requires_grad}
-    shared: dict[int, Any] = {id(p): nn.Parameter(p.data, False) for p in model.parameters() if id(p) not in trained}
-    shared |= {id(layer): layer for layer in model.modules() if hasattr(layer, "quant_state")}
-    return copy.deepcopy(model, shared)

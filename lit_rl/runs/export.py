@@ -20,6 +20,7 @@ from lit_rl.models.adapters import BASE_FOLDER, CHANGES_BASE, initialisation, is
 from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
 from lit_rl.models.precision import kept_in_fp32
 from lit_rl.models.scorer import agree_on_padding
+from lit_rl.models.sharing import sharing_copy
 from lit_rl.runs.card import model_card
 from lit_rl.runs.folder import writing
 from lit_rl.runs.manifest import MANIFEST_FILE, describe, read_manifest
@@ -86,13 +87,8 @@ def _move_into(staging: Path, folder: Path) -> None:
         entry.replace(folder / entry.name)
 
 
-def _sharing_copy(model: Any) -> Any:
-    """A copy whose structure and configs can be changed, without a second copy of the weights."""
-    return copy.deepcopy(model, {id(p): torch.nn.Parameter(p.data, False) for p in model.parameters()})
-
-
 def _save_model(model: Any, folder: Path, dtype: str | torch.dtype | None, tokens: Any) -> None:
-    model, dtype = _sharing_copy(model), resolve_dtype(dtype)
+    model, dtype = sharing_copy(model), resolve_dtype(dtype)
     kept = kept_in_fp32(model, dtype)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point():
@@ -131,7 +127,7 @@ def _save_adapter(network: Any, staging: Path, destination: Path, tokens: Any = 
     base, before = config.base_model_name_or_path, dict(vars(config))
     try:
         if network.source is None:
-            _save_model(_sharing_copy(model).unload(), staging / BASE_FOLDER, None, tokens)
+            _save_model(sharing_copy(model).unload(), staging / BASE_FOLDER, None, tokens)
             config.base_model_name_or_path = str(destination / BASE_FOLDER)
             if initialisation(model).startswith(CHANGES_BASE):  # That base has been changed already.
                 config.init_lora_weights = True

@@ -4,7 +4,6 @@ Each transformer layer is a unit that is gathered while it runs. Everything else
 value heads) is one root unit, gathered for a whole pass, because the tiled head reads its weights directly.
 """
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from lit_rl.models.network import Network, layer_stacks
+from lit_rl.models.sharing import sharing_copy
 
 
 def whole(value: Any) -> Any:
@@ -31,7 +31,8 @@ class Shards(nn.Module):
         super().__init__()
         self.device = device
         self.originals = dict(module.named_children())
-        self.parts = nn.ModuleDict({name: _copy(part) for name, part in self.originals.items()})
+        # A reference may share frozen parameters with the policy, and two FSDP units may not.
+        self.parts = nn.ModuleDict({name: sharing_copy(part) for name, part in self.originals.items()})
         for name, part in self.parts.items():
             setattr(module, name, part)
             if isinstance(part, Network):
@@ -77,11 +78,6 @@ class Shards(nn.Module):
             for ours, theirs in zip(_tensors(original), _tensors(self.parts[name]), strict=True):
                 ours.data = whole(theirs.detach()).cpu()
             setattr(module, name, original)
-
-
-def _copy(part: nn.Module) -> nn.Module:
-    """The same data under new parameters: a reference may share frozen ones, and two FSDP units may not."""
-    return copy.deepcopy(part, {id(p): nn.Parameter(p.data, p.requires_grad) for p in part.parameters()})
 
 
 def _tensors(part: nn.Module) -> list[Tensor]:
