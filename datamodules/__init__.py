@@ -1,8 +1,5 @@
 """Data modules. A task only maps its rows to `Example`s; the algorithm says what to make of them."""
 
-import sys
-
-from lit_rl.datamodules.tasks import api_prompts, imdb, randomwalks, sst, tweets
 from lit_rl.datamodules.tasks.api_prompts import APIPromptsDataModule
 from lit_rl.datamodules.tasks.calculator import CalculatorDataModule, calculator, exact_answer
 from lit_rl.datamodules.tasks.guess_number import GuessNumber, GuessNumberDataModule, guess_policy, guess_tokenizer
@@ -29,7 +26,3 @@ __all__ = [
     "walk_policy",
     "walk_tokenizer",
 ]
-
-# The tasks were released as modules of this package, and stay importable from here.
-for _task in (api_prompts, imdb, randomwalks, sst, tweets):
-    sys.modules[_task.__name__.replace(".tasks.", ".")] = _task

@@ -268,9 +268,6 @@ class UpdatePart:
         self.metrics[name] = share.detach()
 
 
-Share = UpdatePart  # its name in the first release
-
-
 @dataclass(kw_only=True)
 class ScoredBatch(UpdatePart):
     """What a reward model's `loss` receives: its `scores` `[n]` of `rows`, with gradient."""

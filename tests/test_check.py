@@ -10,7 +10,7 @@ from lit_rl.models import head
 
 # What lit_rl installs, and torch, transformers, lightning and peft do not.
 ABSENT = ["bitsandbytes", "datasets", "jsonargparse", "matplotlib", "pyarrow", "rapidfuzz", "wandb", "xxhash"]
-ABSENT += ["jsonschema"]
+ABSENT += ["jsonschema", "tenacity"]
 
 
 def test_the_check_passes_with_only_four_libraries():

@@ -1,4 +1,4 @@
-"""Scores a data set with a reward: once, in batches, and cached by the rows and the reward themselves."""
+"""Scores a data set with a reward: once, and in batches. A ready-made model's scores are cached."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ import xxhash
 from tqdm.auto import tqdm
 
 from lit_rl.datamodules.serving.identity import identity
-from lit_rl.datamodules.serving.json_values import Opaque, pack
+from lit_rl.datamodules.serving.json_values import Opaque
 from lit_rl.datamodules.serving.store import cached
 from lit_rl.errors import require
 from lit_rl.rewards.combined import WeightedSum
@@ -37,9 +37,7 @@ def score_examples(
         return np.array(scores)
 
     try:
-        key = xxhash.xxh3_128_hexdigest(repr((digest, identity(reward.parts))).encode())
-        for _, example in examples():
-            pack(example.columns)  # The digest does not see inside other objects.
+        key = xxhash.xxh3_128_hexdigest(repr((digest, identity(list(reward.parts.values())))).encode())
     except Opaque:  # A cached score could be stale.
         return compute()
     return np.load(cached(f"scores-{key}", lambda to: np.save(to / "scores.npy", compute())) / "scores.npy")

@@ -80,37 +80,50 @@ class EngineSampler:
 
     def persist(self, calls: Sequence[Call[T]]) -> list[T]:
         """Each call's result. Those that fail are repeated, after their servers have been given the weights again."""
+        from tenacity import Retrying, retry_if_result, stop_after_attempt, wait_exponential
+
         results: dict[int, T] = {}
-        for attempt in range(self.engine.retries + 1):
-            failures = self._reload([server for server in self.servers if id(server) in self._doubted])
-            ready = [i for i, (server, _) in enumerate(calls) if i not in results and id(server) not in self._doubted]
-            for i, outcome in zip(ready, self._side_by_side([calls[i][1] for i in ready]), strict=True):
-                if outcome.cancelled():
-                    continue
-                if (error := outcome.exception()) is None:
-                    results[i] = outcome.result()
-                else:
-                    failures.append((calls[i][0], error))
-                    self._doubted.add(id(calls[i][0]))
-            if len(results) == len(calls):
-                break
-            self._wait_or_give_up(*failures[0], attempt)
+        Retrying(
+            retry=retry_if_result(bool),
+            stop=stop_after_attempt(self.engine.retries + 1),
+            wait=wait_exponential(self.engine.pause, LONGEST_PAUSE),
+            before_sleep=self._warn,
+            retry_error_callback=self._give_up,
+            sleep=self._pause,
+        )(self._attempt, calls, results)
         return [results[i] for i in range(len(calls))]
 
-    def _wait_or_give_up(self, server: Engine, error: BaseException, attempt: int) -> None:
-        if isinstance(error, UsageError):
-            raise EngineError(f"{server} cannot be used. {error}") from error
-        cause = f"{type(error).__name__}: {error}"
-        if attempt == self.engine.retries:
-            raise EngineError(
-                f"{server} failed, with {attempt} retries. The last cause was {cause}\nCheck that the server is "
-                "running, and read its log. More `retries` wait longer for it."
-            ) from error
-        pause = min(self.engine.pause * 2.0 ** min(attempt, 32), LONGEST_PAUSE)
-        warnings.warn(
-            f"{server} failed. Retry {attempt + 1} of {self.engine.retries} in {pause:g} s. {cause}", stacklevel=1
-        )
-        if self.stopping.wait(pause):
+    def _attempt(self, calls: Sequence[Call[T]], results: dict[int, T]) -> list[tuple[Engine, BaseException]]:
+        """Make the calls that are not yet in `results`, and add them to it. Returns what failed, if any are left."""
+        failures = self._reload([server for server in self.servers if id(server) in self._doubted])
+        ready = [i for i, (server, _) in enumerate(calls) if i not in results and id(server) not in self._doubted]
+        for i, outcome in zip(ready, self._side_by_side([calls[i][1] for i in ready]), strict=True):
+            if outcome.cancelled():
+                continue
+            if (error := outcome.exception()) is None:
+                results[i] = outcome.result()
+            else:
+                failures.append((calls[i][0], error))
+                self._doubted.add(id(calls[i][0]))
+        for server, error in failures:
+            if isinstance(error, UsageError):
+                raise EngineError(f"{server} cannot be used. {error}") from error
+        return failures if len(results) < len(calls) else []
+
+    def _warn(self, state: Any) -> None:
+        server, error = state.outcome.result()[0]
+        retry = f"Retry {state.attempt_number} of {self.engine.retries} in {state.upcoming_sleep:g} s"
+        warnings.warn(f"{server} failed. {retry}. {type(error).__name__}: {error}", stacklevel=1)
+
+    def _give_up(self, state: Any) -> None:
+        server, error = state.outcome.result()[0]
+        raise EngineError(
+            f"{server} failed, with {self.engine.retries} retries. The last cause was {type(error).__name__}: {error}\n"
+            "Check that the server is running, and read its log. More `retries` wait longer for it."
+        ) from error
+
+    def _pause(self, seconds: float) -> None:
+        if self.stopping.wait(seconds):
             raise CancelledError
 
     def _reload(self, servers: Sequence[Engine]) -> list[tuple[Engine, BaseException]]:

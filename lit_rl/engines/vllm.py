@@ -1,18 +1,19 @@
-"""The client of a running vLLM server. It follows the protocol of vLLM 0.36, and needs nothing installed."""
+"""The client of a running vLLM server. It follows the protocol of vLLM 0.36, and does not need vLLM installed."""
 
 import copy
 import json
 import os
-import socket
+import ssl
 from collections.abc import Mapping
-from contextlib import suppress
-from http.client import HTTPConnection, HTTPSConnection
+from concurrent.futures import Future
+from functools import cache
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from lit_rl.errors import UsageError, require, require_at_least, require_positive
 from lit_rl.models.load import resolve_dtype
 from lit_rl.rollouts.engine import VERSION_PREFIX, Engine, Reply, Request, Weights
+from lit_rl.user_code import start
 
 KEY_VARIABLE = "VLLM_API_KEY"
 # What opens the routes that a server does not have by default.
@@ -65,7 +66,7 @@ class VLLM(Engine):
         require(self.urls, "VLLM needs the URL of at least one server.")
         self.folder, self.dtype, self.timeout = folder, dtype, timeout
         self.retries, self.pause, self.concurrency, self.tolerance = retries, pause, concurrency, tolerance
-        self._sockets: set[socket.socket] = set()
+        self._under_way: set[Future[Any]] = set()
 
     def __str__(self) -> str:
         return f"vLLM at {', '.join(self.urls)}"
@@ -73,7 +74,7 @@ class VLLM(Engine):
     def replicas(self) -> list["VLLM"]:
         copies = [copy.copy(self) for _ in self.urls]
         for replica, url in zip(copies, self.urls, strict=True):
-            replica.urls, replica._sockets = [url], set()
+            replica.urls, replica._under_way = [url], set()
         return copies
 
     def load(self, weights: Weights) -> None:
@@ -132,29 +133,24 @@ class VLLM(Engine):
         return self._ask("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
 
     def interrupt(self) -> None:
-        for waiting in list(self._sockets):
-            with suppress(OSError):  # It has just closed.
-                waiting.shutdown(socket.SHUT_RDWR)
+        for request in self._under_way.copy():
+            request.cancel()
 
     def _ask(self, route: str, body: dict[str, Any] | None = None, answers: bool = True) -> Any:
-        """POST `body`, or GET. No redirect or proxy is followed, so the key goes to this server alone."""
-        url, key = urlsplit(self.urls[0]), os.environ.get(KEY_VARIABLE, "").strip()
+        """POST `body`, or GET. The request runs on the event loop, where it can be cut off at any point."""
+        key = os.environ.get(KEY_VARIABLE, "").strip()
         require(key.isascii() and key.isprintable(), f"{KEY_VARIABLE} has characters that a key cannot have.")
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        connection = (HTTPSConnection if url.scheme == "https" else HTTPConnection)(url.netloc, timeout=self.timeout)
-        waiting = None
+        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"} if key else {}
+        request = start(_client(os.getpid()).request(method, self.urls[0] + route, json=body, headers=headers))
+        self._under_way.add(request)
         try:
-            connection.connect()
-            self._sockets.add(waiting := connection.sock)
-            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-            connection.request(method, url.path + route, data, headers)
-            with connection.getresponse() as response:
-                status, text = response.status, response.read().decode(errors="replace")
+            response = request.result(self.timeout)
         except TimeoutError:
             raise TimeoutError(f"{route} gave no answer within the `timeout` of {self.timeout:g} seconds.") from None
         finally:
-            self._sockets -= {waiting}
-            connection.close()
+            request.cancel()
+            self._under_way.discard(request)
+        status, text = response.status_code, response.text
         if status == 200:
             return json.loads(text) if answers and text else None
         require(status not in (401, 403), f"It answers HTTP {status}. Set {KEY_VARIABLE} to its key.")
@@ -164,6 +160,17 @@ class VLLM(Engine):
         if route in ("/collective_rpc", "/v1/load_lora_adapter"):
             message += f" The server must be able to read the engine's `folder`. {self.mends['model']}"
         raise RuntimeError(message)
+
+
+@cache
+def _client(process: int) -> Any:
+    """Keeps its connections. It follows no redirect or proxy, so a key goes to the named server alone."""
+    import httpx2  # httpx's own pool takes seconds to share out 256 connections.
+
+    # vLLM closes a connection after five idle seconds, so ours must expire sooner.
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=3)
+    trusted = ssl.create_default_context()
+    return httpx2.AsyncClient(follow_redirects=False, trust_env=False, verify=trusted, timeout=None, limits=limits)
 
 
 def _root(url: str) -> str:

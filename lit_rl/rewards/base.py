@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -7,14 +7,6 @@ from lit_rl.errors import require, require_at_least, require_positive
 from lit_rl.text.replies import ParsedReply, opens_thought, read_text
 
 RewardFunction = Callable[..., Any]
-
-
-class Patience(NamedTuple):
-    """How a reward that calls a service is called. See `Reward`."""
-
-    retries: int = 0
-    timeout: float | None = None
-    per_call: int | None = None
 
 
 class Reward:
@@ -39,7 +31,9 @@ class Reward:
     function: RewardFunction | None = None
     name: str = ""
     weight: float = 1.0
-    patience = Patience()  # in one record, because subclasses have a `timeout` or `retries` of their own
+    retries: int = 0
+    timeout: float | None = None
+    per_call: int | None = None
     needs: tuple[str, ...] = ()  # columns that it reads through **kwargs, to be checked before training
 
     def __init__(
@@ -60,21 +54,23 @@ class Reward:
         inner = named if isinstance(named, Reward) and named is not self else Reward
         self.name = name or self.name or inner.name or getattr(named, "__name__", type(named).__name__)
         self.weight = inner.weight if weight is None else weight
-        kept = inner.patience
-        self.patience = Patience(retries or kept.retries, timeout or kept.timeout, per_call or kept.per_call)
+        self.retries = retries or inner.retries or self.retries
+        self.timeout = timeout or inner.timeout or self.timeout
+        self.per_call = per_call or inner.per_call or self.per_call
         if inner.needs:
             self.needs = (*self.needs, *inner.needs)
 
     @property
     def unwrapped(self) -> "Reward":
         """The innermost `Reward` that this one merely wraps, or itself."""
-        wraps = type(self).__call__ is Reward.__call__
-        return self.function.unwrapped if wraps and isinstance(self.function, Reward) else self
+        return self.function.unwrapped if forwards(self) and isinstance(self.function, Reward) else self
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if self.function is None:
             raise NotImplementedError("Give Reward a function, or subclass it and write __call__.")
         return self.function(*args, **inputs)
+
+    __call__.forwards = True  # type: ignore[attr-defined]
 
     def to(self, device: torch.device) -> None:
         """Move any models that this reward holds as attributes, and keep them in eval mode."""
@@ -87,6 +83,11 @@ class Reward:
 
 # The list comes first, or the command line cannot save a config that holds one.
 Rewards = list[Reward | RewardFunction] | Reward | RewardFunction
+
+
+def forwards(reward: Any) -> bool:
+    """Whether its `__call__` declares that it only passes the call on to `reward.function`."""
+    return callable(reward) and getattr(reward.__call__, "forwards", False) is True
 
 
 def text_of(value: Any) -> str:

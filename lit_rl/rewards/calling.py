@@ -1,6 +1,5 @@
 """Calls the parts of a reward side by side, tries again where that was asked for, and checks what they return."""
 
-import asyncio
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from lit_rl.errors import RewardError
-from lit_rl.rewards.base import Reward, text_of
+from lit_rl.rewards.base import Reward, forwards, text_of
 from lit_rl.rewards.extras import Extras
 from lit_rl.user_code import Worker, accepted, is_async, start
 
@@ -24,7 +23,7 @@ LARGEST_REWARD = 1e15  # Advantages are computed in fp32, where the squares of l
 def function_of(reward: Reward) -> Callable[..., Any]:
     """What a call of `reward` comes down to, whose signature says what it takes."""
     target: Any = reward
-    while type(target).__call__ is Reward.__call__:
+    while forwards(target):
         target = target.function
     return target.forward if isinstance(target, torch.nn.Module) else target
 
@@ -49,10 +48,11 @@ class Call:
     @property
     def waits(self) -> bool:
         """Whether it shows signs of calling a service, so that other work should go on meanwhile."""
-        return is_async(function_of(self.reward)) or any(self.reward.patience)
+        reward = self.reward
+        return is_async(function_of(reward)) or bool(reward.retries or reward.timeout or reward.per_call)
 
     def pieces(self) -> Iterator["Call"]:
-        size = self.reward.patience.per_call or len(self.origins)
+        size = self.reward.per_call or len(self.origins)
         for first in range(0, len(self.origins), size):
             piece = slice(first, first + size)
             inputs = {key: values[piece] for key, values in self.inputs.items()}
@@ -67,18 +67,15 @@ class Call:
         return self._checked(result)
 
     async def with_retries(self) -> Scores:
+        from tenacity import AsyncRetrying, stop_after_attempt, wait_exponential
+
         reward, worker = self.reward, Worker()
         invoke = self._invoke_on_loop if is_async(function_of(reward)) else self._invoke
+        pauses = wait_exponential(FIRST_PAUSE, LONGEST_PAUSE)
+        retrying = AsyncRetrying(stop=stop_after_attempt(reward.retries + 1), wait=pauses, reraise=True)
         try:
             with self._explained():
-                for attempt in range(reward.patience.retries + 1):
-                    try:
-                        result = await worker.call(invoke, reward.patience.timeout)
-                        break
-                    except Exception:
-                        if attempt == reward.patience.retries:
-                            raise
-                    await asyncio.sleep(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE))
+                result: Any = await retrying(worker.call, invoke, reward.timeout)
         finally:
             worker.stop()
         return self._checked(result)
@@ -112,8 +109,8 @@ class Call:
                 hint = ' For chats, each completion is a list of messages: its text is completion[0]["content"].'
             elif "main thread" in str(error):
                 hint = " It uses signals, so it cannot have max_lag, retries or timeout, which move it to a thread."
-            elif self.reward.patience.retries:
-                hint = f" It was tried {self.reward.patience.retries + 1} times."
+            elif self.reward.retries:
+                hint = f" It was tried {self.reward.retries + 1} times."
                 if len(self.origins) > 1:
                     hint += " If it sends a request for each completion, per_call=1 tries each again by itself."
             elif self.waits:

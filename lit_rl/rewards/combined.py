@@ -28,10 +28,7 @@ class WeightedSum:
         self.parts: dict[str, Reward] = {}
         for given in listed:
             reward = given if isinstance(given, Reward) else Reward(given)
-            require(
-                reward.function is not None or type(reward).__call__ is not Reward.__call__,
-                "A Reward needs a function, or a subclass with its own __call__.",
-            )
+            require(callable(function_of(reward)), "A Reward needs a function, or a subclass with its own __call__.")
             name = stem = (reward.name or type(reward).__name__).strip("<>")
             require(math.isfinite(reward.weight), f"The weight of the reward {name} must be a finite number.")
             count = 1

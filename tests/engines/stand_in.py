@@ -2,8 +2,10 @@
 
 import copy
 import json
+import socket
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -23,7 +25,7 @@ class StandIn:
 
     def __init__(self, model, tokenizer, port=0, mode="processed_logprobs", closed=(), key=None):
         self.first, self.tokenizer, self.mode, self.closed, self.key = model, tokenizer, mode, closed, key
-        self.port, self.lock, self.log = port, threading.Lock(), []
+        self.port, self.lock, self.log, self.connections = port, threading.Lock(), [], []
         self.before = self.after = lambda *_: None
         self.start()
 
@@ -38,6 +40,9 @@ class StandIn:
     def stop(self):
         self.http.shutdown()
         self.http.server_close()
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def asked(self, route):
         return [body for path, body, _ in self.log if path == route]
@@ -141,12 +146,20 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def setup(self):
+        super().setup()
+        self.server.stand_in.connections.append(self.connection)
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         status, answer = self.server.stand_in.answer(self.path.partition("?")[0], body, self.headers["Authorization"])
         data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        if status == 307:
+            self.send_header("Location", answer["error"]["message"])
         self.end_headers()
         self.wfile.write(data)
 

@@ -12,6 +12,7 @@ import lit_rl
 from lit_rl import VLLM, EngineError, Observation, Sampling, UsageError
 from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.datamodules import TextDataModule
+from lit_rl.engines import vllm
 from tests import tiny
 from tests.engines.stand_in import LORA_ROUTES, WEIGHT_ROUTES, Refused
 
@@ -101,7 +102,7 @@ def test_a_server_that_is_down_for_a_while_is_waited_for(serve):
         server.stop()
         threading.Timer(0.2, server.start).start()
 
-    with pytest.warns(UserWarning, match="ConnectionRefusedError"):
+    with pytest.warns(UserWarning, match="ConnectError"):
         history = fit(through(server, client={"retries": 20}), callbacks=[At(1, go_down)])
     assert len(history.samples) == 2 and max(history["sampler_gap"]) < 1e-5
 
@@ -122,7 +123,7 @@ def dawdle(server):
 
 
 FAULTS = {
-    "ConnectionRefusedError": lambda server: server.stop(),
+    "ConnectError": lambda server: server.stop(),
     "HTTP 500.*out of memory": refuse,
     "no answer within the `timeout`": dawdle,
     r"\d tokens but \d log-probs": spoil(lambda choice: choice["logprobs"]["token_logprobs"].pop()),
@@ -219,6 +220,28 @@ def test_a_bad_url_is_refused_and_a_key_in_it_is_not_repeated(url):
     with pytest.raises(UsageError, match="URL") as caught:
         VLLM(url)
     assert "secret" not in str(caught.value)
+
+
+def test_a_connection_is_kept(serve):
+    server = serve()
+    engine = VLLM(server.url)
+    assert [engine.tokenize(text) for text in "abc"] == [server.tokenize(text)["tokens"] for text in "abc"]
+    assert len(server.connections) == 1
+
+
+def test_the_key_follows_no_redirect_and_no_proxy(serve, monkeypatch):
+    server, other = serve(), serve()
+    for name, value in {"VLLM_API_KEY": "secret-key", "http_proxy": other.url, "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value)
+    vllm._client.cache_clear()
+
+    def redirect(*_):
+        raise Refused(307, f"{other.url}/tokenize")
+
+    server.before = redirect
+    with pytest.raises(Exception, match="HTTP 307"):
+        VLLM(server.url).tokenize("a")
+    assert not other.connections
 
 
 def test_an_interrupt_does_not_wait_for_a_server_that_hangs(serve):

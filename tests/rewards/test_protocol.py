@@ -118,7 +118,18 @@ def test_a_wrapped_reward_keeps_all_that_the_wrapper_does_not_set():
     with pytest.raises(UsageError, match="reward correct needs `answer`"):
         tiny.fit(tiny.module("RLOO", reward=Reward(inner, weight=2)))
     twice = Reward(Reward(inner, weight=0, timeout=5), retries=2)
-    assert (twice.name, twice.weight, twice.patience, twice.unwrapped) == ("correct", 0, (2, 5, None), inner)
+    assert (twice.name, twice.weight, twice.unwrapped) == ("correct", 0, inner)
+    assert (twice.retries, twice.timeout, twice.per_call) == (2, 5, None)
+
+
+def test_a_subclass_around_a_function_is_given_what_its_own_call_takes():
+    class Doubled(Reward):
+        def __call__(self, completions):
+            return [2 * self.function(text) for text in completions]
+
+    assert WeightedSum(Reward(Doubled(len)))(["p"], ["abc"], [{}], ["1"])[0] == [6]
+    with pytest.raises(UsageError, match="needs a function"):
+        WeightedSum(Reward(Reward()))
 
 
 def test_the_penalty_for_never_finishing():

@@ -53,15 +53,15 @@ def test_the_parts_run_side_by_side():
     assert score([plain, judge, judge, Reward(plain, retries=1)])[0] == [4, 4, 4]
 
 
-def test_a_plain_reward_stays_on_the_callers_thread_with_its_own_timeout():
+def test_a_plain_reward_stays_on_the_callers_thread_unless_it_has_a_timeout():
     class Judge(Reward):
-        timeout = 1e-9
-
         def __call__(self, completions):
             return [threading.current_thread() is caller] * len(completions)
 
     caller = threading.current_thread()
     assert score(Judge())[0] == [1, 1, 1]
+    Judge.timeout = 60
+    assert score(Judge())[0] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("kind", ["raises", "hangs", "hangs async"])

@@ -1,14 +1,11 @@
-import json
-import re
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
-from types import ModuleType
 
 import pandas
 import pytest
 
-from lit_rl import Example
+from lit_rl import Example, rewards
 from lit_rl.datamodules import TextDataModule
 from lit_rl.datamodules.serving import preparing
 from lit_rl.datamodules.serving.scoring import score_examples
@@ -35,18 +32,23 @@ def test_large_data_is_tokenised_once_for_each_content_and_tokenizer(monkeypatch
     assert len(calls) == 28
 
 
-def test_scores_are_cached_by_the_rows_and_the_reward(capsys):
-    def scores(rows, factor):
-        def length(completions):
-            print("called")
-            return [factor * len(text) for text in completions]
+@pytest.mark.parametrize("kind", ["Classifier", "EmbeddingSimilarity"])
+def test_a_models_scores_are_cached_by_the_rows_and_the_weight(monkeypatch, kind):
+    cls, calls = getattr(rewards, kind), []
+    call = cls.__call__
+    monkeypatch.setattr(cls, "__call__", lambda self, **inputs: calls.append(1) or call(self, **inputs))
 
-        records = tiny.prepared(rows, "ILQL", scorer=length)[1].records
-        assert [record["scores"] for record in records] == [[factor * len(row["completion"])] for row in rows]
-        return capsys.readouterr().out.count("called")
+    def scores(rows, weight):
+        model, tokenizer = tiny.model("classifier"), tiny.tokenizer_for("classifier")
+        arguments = (model, 1) if kind == "Classifier" else (model.base_model,)
+        scorer = Reward(cls(*arguments, tokenizer=tokenizer), weight=weight)
+        return [record["scores"][0] for record in tiny.prepared(rows, "ILQL", scorer=scorer)[1].records]
 
-    assert (scores(tiny.SCORED, 1), scores(tiny.SCORED, 1)) == (1, 0)
-    assert (scores(tiny.SCORED, 2), scores(tiny.SCORED[1:], 1)) == (1, 1)
+    first = scores(tiny.SCORED, 1)
+    assert (scores(tiny.SCORED, 1), len(calls)) == (first, 1)
+    assert scores(tiny.SCORED, 2) == pytest.approx([2 * score for score in first])
+    assert scores(tiny.SCORED[1:], 1) == pytest.approx(first[1:], abs=1e-5)
+    assert len(calls) == 3
 
 
 def test_a_classifier_changed_under_the_same_name_scores_afresh():
@@ -92,32 +94,14 @@ def test_columns_are_the_same_at_any_size(monkeypatch):
         assert repr(records[1]["columns"]) == repr(row | more)
 
 
-helper = ModuleType("helper")
+def test_a_users_code_is_never_cached():
+    class Own(Classifier):
+        def __call__(self, completions):
+            return [factor * len(text) for text in completions]
 
-
-class Scaled(Reward):
-    factor = 1
-
-    def __call__(self, completions):
-        return [self.factor * len(re.findall(".", text)) for text in completions]
-
-
-def from_helper(completions):
-    return [helper.factor * len(text) for text in completions]
-
-
-def from_disk(completions):
-    with open("factor.json") as file:
-        factor = json.load(file)
-    return [factor * len(text) for text in completions]
-
-
-@pytest.mark.parametrize(("scorer", "caches"), [(Scaled(), 2), (from_helper, 0), (from_disk, 0)])
-def test_scores_are_never_stale(monkeypatch, scorer, caches):
+    own = Own(tiny.model("classifier"), 1, tokenizer=tiny.tokenizer_for("classifier"))
     for factor in (1, 2):
-        monkeypatch.setattr(Scaled, "factor", factor)
-        helper.factor = factor
-        Path("factor.json").write_text(str(factor))
-        records = tiny.prepared(tiny.SCORED, "ILQL", scorer=scorer)[1].records
-        assert [record["scores"] for record in records] == [[factor * len(row["completion"])] for row in tiny.SCORED]
-    assert len(list(Path("cache").glob("scores-*/scores.npy"))) == caches
+        for scorer in (own, own.__call__):
+            records = tiny.prepared(tiny.SCORED, "ILQL", scorer=scorer)[1].records
+            assert [r["scores"] for r in records] == [[factor * len(row["completion"])] for row in tiny.SCORED]
+    assert not list(Path("cache").glob("scores-*"))

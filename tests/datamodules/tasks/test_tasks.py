@@ -115,13 +115,6 @@ def test_random_walks_against_a_breadth_first_search(seed):
     assert data.sources["train"] == datamodules.RandomWalksDataModule(seed, seed=9).sources["train"]
 
 
-def test_the_tasks_import_from_their_released_places():
-    from lit_rl.datamodules.imdb import IMDBDataModule as Released
-    from lit_rl.datamodules.randomwalks import walk_policy
-
-    assert (Released, walk_policy) == (IMDBDataModule, datamodules.randomwalks.walk_policy)
-
-
 def test_a_liked_reply_is_paired_with_the_nearest_in_length_to_the_same_tweet():
     likes = {"one": {"so true": 2, "no": 0, "not so": 0, "oh yes": 1}, "two": {"so very": 0}, "three": {"fine": 9}}
     table = [{"main_tweet": t, "reply": r, "reply_likes": n} for t, own in likes.items() for r, n in own.items()]
