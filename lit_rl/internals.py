@@ -134,6 +134,10 @@ def use_data_parallelism_alone(strategy: Any) -> None:
     strategy._data_parallel_size, strategy._tensor_parallel_size = strategy.num_nodes * strategy.num_processes, 1
 
 
+def forget_optimizers(strategy: Any) -> None:
+    strategy._reset_optimizers_and_schedulers()
+
+
 class FindsLastCheckpoint:
     """For a `ModelCheckpoint`: it tells the Trainer which file `ckpt_path="last"` means."""
 

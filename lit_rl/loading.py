@@ -10,12 +10,14 @@ from typing import Any
 from safetensors.torch import load_file
 
 from lit_rl import algorithms
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.errors import UsageError, require
 from lit_rl.models.load import reading
 from lit_rl.runs.checkpoint import KEY, accepted_arguments, read_checkpoint, rebuild
-from lit_rl.runs.export import HEADS_FILE
+from lit_rl.runs.export import HEADS_FILE, head_state
 from lit_rl.runs.manifest import MANIFEST_FILE, read_manifest
 from lit_rl.runs.stored_reference import import_reference
+from lit_rl.runs.stored_start import generates
 
 __all__ = ["load"]
 
@@ -35,21 +37,21 @@ def load(path: str | os.PathLike, **overrides: Any) -> Any:
         checkpoint = read_checkpoint(found)
         return rebuild(_class_of(checkpoint[KEY]), checkpoint, overrides)
 
-    manifest = read_manifest(str(found))
-    assert manifest is not None
+    cls, manifest = stored_class(found)
     if HEADS_FILE in manifest["files"]:
         require((found / HEADS_FILE).exists(), f"The export {found} lacks {HEADS_FILE}. Copy all of it again.")
-    cls = _class_of(manifest)
     arguments = accepted_arguments(cls, manifest)
     for spent in ("tokenizer", "lora", "trust_remote_code", *([] if manifest["adapter"] else ["quantize"])):
         arguments.pop(spent, None)
-    module = cls(**arguments | {cls.network_argument: found} | overrides)
+    arguments[cls.network_argument] = found
+    module = cls(**arguments | overrides)
     module.restore_state(manifest["state"])
-    import_reference(module, manifest, found)
+    if generates(module):
+        import_reference(module, manifest, found)
     with reading(found / HEADS_FILE):
         heads = load_file(found / HEADS_FILE) if HEADS_FILE in manifest["files"] else {}
     require(
-        heads.keys() == module.head_state().keys(),
+        heads.keys() == head_state(module).keys(),
         f"The heads in {found} are those of {manifest['class']}. Import that class before loading.",
     )
     module.load_state_dict(heads, strict=False)
@@ -69,14 +71,14 @@ def locate(path: str | os.PathLike) -> Path:
     )
 
 
-def stored_class(found: Path) -> tuple[Any, dict[str, Any]]:
+def stored_class(found: Path) -> tuple[type[Algorithm], dict[str, Any]]:
     """The class that `load` would make of a checkpoint file or an export folder, and its manifest."""
     manifest = read_checkpoint(found)[KEY] if found.is_file() else read_manifest(str(found))
     assert manifest is not None
     return _class_of(manifest), manifest
 
 
-def _class_of(manifest: dict[str, Any]) -> Any:
+def _class_of(manifest: dict[str, Any]) -> type[Algorithm]:
     name = manifest["algorithm"]
     require(name in algorithms.__all__, f"This was written by {name}, which this lit_rl lacks. Upgrade it.")
     builtin = getattr(algorithms, name)
@@ -90,6 +92,6 @@ def _class_of(manifest: dict[str, Any]) -> Any:
             pass
         finally:
             sys.path.pop()
-    cls = getattr(sys.modules.get(home), class_name, None)
+    cls: Any = getattr(sys.modules.get(home), class_name, None)
     usable = isinstance(cls, type) and issubclass(cls, builtin) and builtin.network_argument in manifest["arguments"]
     return cls if usable else builtin

@@ -101,6 +101,9 @@ def test_lightning_still_has_the_names_that_we_replace():
     internals.use_data_parallelism_alone(strategy)
     changed = {name: value for name, value in vars(strategy).items() if before[name] == "auto" != value}
     assert changed == {"_data_parallel_size": 2, "_tensor_parallel_size": 1}
+    strategy.optimizers = [torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])]
+    internals.forget_optimizers(strategy)
+    assert not strategy.optimizers
 
 
 def test_without_a_private_name_there_is_a_plain_way(monkeypatch):

@@ -1,3 +1,3 @@
-"""Transformers models behind one interface. Only this package tells the two kinds of model apart."""
+"""Transformers models behind one interface."""
 
 __all__: list[str] = []

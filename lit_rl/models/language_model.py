@@ -98,17 +98,6 @@ class LanguageModel(Network):
             hidden, _ = self.run(**inputs, use_cache=False)
         return hidden.squeeze(0).index_select(0, packing.before_actions)
 
-    def shared_rows(self, rows: Sequences) -> Tensor:
-        """Each distinct prompt once, then every completion on a copy of its cache. Gradients flow back."""
-        ids, mask, owner = rows.distinct_prompts()
-        hidden, cache = self.extend(ids, mask, None)
-        hidden = hidden[:, -1:].index_select(0, owner)
-        if rows.mask.shape[1] > 1:
-            cache.reorder_cache(owner)
-            seen = torch.cat([mask[owner], rows.present[:, :-1]], 1)
-            hidden = torch.cat([hidden, self.extend(rows.completion_ids[:, :-1], seen, cache)[0]], 1)
-        return hidden[rows.mask]
-
     def extend(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """Run a causal model on more tokens. `mask` covers the cached tokens too."""
         layers = getattr(cache, "layers", None)

@@ -1,6 +1,7 @@
 """From a name, a folder or an object to a transformers model that is ready to train."""
 
 import copy
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -272,6 +273,5 @@ def _fingerprint(name: str) -> str:
             break
     for file in files:
         with file.open("rb") as stream:
-            while block := stream.read(2**22):
-                digest.update(block)
+            hashlib.file_digest(stream, lambda: digest)  # All files go into the one hash.
     return digest.hexdigest()

@@ -1,6 +1,5 @@
 """What a policy and a scorer have in common: no dropout, a precision, and activation checkpointing."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
-from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lit_rl.errors import require
@@ -54,6 +52,10 @@ class Network(nn.Module):
         return self.model.get_base_model() if is_adapted(self.model) else self.model
 
     @property
+    def adapter_config(self) -> Any:
+        return self.model.active_peft_config if is_adapted(self.model) else None
+
+    @property
     def text_config(self) -> Any:
         """The config of the language model, which in a model that also sees or hears is one part."""
         config = self.core.config
@@ -85,35 +87,20 @@ class Network(nn.Module):
 
 
 def _checkpointed(layer: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """A layer's forward pass, which the backward pass repeats with the same attention and the same cache.
+    """A layer's forward pass, which the backward pass repeats with the same attention.
 
-    transformers' own checkpointing needs training mode, which turns dropout on, and it drops the cache.
+    transformers' own checkpointing needs training mode, which turns dropout on.
     """
     forward = partial(type(layer).forward, layer)
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     attention = attention_of(config)
-    # The first run writes to the real cache, and any later one to a copy of it as it was.
-    inputs = [_snapshot((args, kwargs)), (args, kwargs)]
 
     def run(*_: Any) -> Any:
-        positional, named = inputs.pop() if len(inputs) > 1 else _snapshot(inputs[0])
         with sdpa_kernel(ATTENTION_KERNELS), using_attention(config, attention):
-            return forward(*positional, **named)
+            return forward(*args, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
-
-
-def _snapshot(value: Any) -> Any:
-    """`value` with its caches as they are now. A growing cache replaces its tensors, so none is copied."""
-    if isinstance(value, Cache) and hasattr(value, "layers"):
-        value = copy.copy(value)
-        value.layers = [copy.copy(layer) for layer in value.layers]
-    elif type(value) is tuple:
-        return tuple(map(_snapshot, value))
-    elif type(value) is dict:
-        return {name: _snapshot(item) for name, item in value.items()}
-    return value
 
 
 def layer_stacks(module: nn.Module) -> list[nn.ModuleList]:

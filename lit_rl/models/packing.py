@@ -63,7 +63,7 @@ class Packing:
         sequences = F.pad(fed.nonzero()[:, 0], (int(real.sum()), 0), value=-1)
         self.ids, self.positions, self.sequences = map(self.send, (ids, positions, sequences))
         self.before_actions = self.send(before_actions)
-        self.eager = False
+        self.usual = "sdpa"  # the attention that the model was loaded with
 
     def send(self, x: Tensor) -> Tensor:
         return x.to(self.device, non_blocking=True)
@@ -71,9 +71,7 @@ class Packing:
     @contextmanager
     def applied(self, config: Any) -> Iterator[dict[str, Tensor]]:
         """Makes the model with this config attend within sequences, and yields its inputs."""
-        if attention_of(config) not in ("sdpa", "eager"):
-            raise NotImplementedError(f"it was loaded with {attention_of(config)}, and packing needs sdpa or eager")
-        self.eager, token = attention_of(config) == "eager", _current.set(self)
+        self.usual, token = attention_of(config), _current.set(self)
         try:
             with using_attention(config, NAME):
                 # Without a mask, transformers would search the positions for packed rows of its own kind.
@@ -153,7 +151,7 @@ class Layout:
         self.keys = torch.cat([block.keys.flatten() for block in self.blocks])
         outputs = torch.cat([block.outputs.flatten() for block in self.blocks])
         self.order = packing.send(outputs.argsort()[-len(packing.ids) :])
-        self.eager = packing.eager
+        self.usual = packing.usual
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Layout":
         """Gemma 4 cuts its masks to the positions that need logits, which here are all of them."""
@@ -168,7 +166,9 @@ def _attend(
     layout, kind = attention_mask, value.device.type
     if options.get("position_bias") is not None:
         raise NotImplementedError("its attention has a bias for each pair of positions")
-    attention = partial(_eager if layout.eager else _fused, module, options)
+    if layout.usual not in ("sdpa", "eager") and any(options.get(name) is not None for name in ("softcap", "s_aux")):
+        raise NotImplementedError(f"its {layout.usual} caps scores or has sinks, which PyTorch's kernel cannot do")
+    attention = partial(_eager if layout.usual == "eager" else _fused, module, options)
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     heights, widths = ([getattr(block, side).numel() for block in layout.blocks] for side in ("queries", "keys"))
     # One gather for all blocks, since the gradient of each gather is as large as the whole row.

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 
-import torch
 from torch import Tensor
 
 from lit_rl.errors import require
@@ -18,6 +17,9 @@ from lit_rl.types import Sequences
 
 class Policy(LanguageModel):
     """A language model that takes the fastest way that gives its own numbers."""
+
+    is_start = False  # a reference that is the policy before training, so the policy's source gives it again
+    is_exported_start = False  # a reference that is the start of the run that wrote a loaded export
 
     @cached_property
     def shortcuts(self) -> Shortcuts:
@@ -112,15 +114,6 @@ class Policy(LanguageModel):
         """`[M, d]`: the input of the output head, at the position before each action."""
         if self.has_encoder:
             return self.encoded_rows(rows)
-        widths = rows.prompt_ids.shape[1], rows.mask.shape[1]
-        if self.rope_switch is not None and sum(widths) - 1 > self.rope_switch:
-            return self.separate_rows(rows)  # A prompt may then be read in one way for each of its replies.
-        if self.shortcuts.packed_rows:
-            return self.packed_rows(rows)
-        shares = (
-            self.shortcuts.shared_prompts
-            and not (self.sharded and torch.is_grad_enabled())  # All ranks must make the same backward passes.
-            and not self.overflows(*widths)
-            and len(rows.distinct_prompts()[0]) < len(rows)
-        )
-        return self.shared_rows(rows) if shares else self.separate_rows(rows)
+        # Past the switch, a prompt may be read in one way for each of its replies.
+        short = self.rope_switch is None or rows.prompt_ids.shape[1] + rows.mask.shape[1] - 1 <= self.rope_switch
+        return self.packed_rows(rows) if short and self.shortcuts.packed_rows else self.separate_rows(rows)

@@ -1,17 +1,17 @@
 """Finds out which fast paths are safe for a model by comparing each with the plain way on a few tokens.
 
-There is no list of model families to keep up to date: a family that is new to transformers gets the fast
-paths that it passes, and the plain ones otherwise.
+So a family that is new to transformers gets the fast paths that it passes, and the plain ones otherwise.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_rl.internals import attention_of, using_attention
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.types import Sequences, padded
 
@@ -23,7 +23,7 @@ class Shortcuts(NamedTuple):
     linear_head: bool
     head_alone: bool
     cached_decoding: bool
-    shared_prompts: bool
+    only_keys_and_values: bool  # Its cache holds nothing else, and is right for padded prompts.
     packed_rows: bool
 
 
@@ -37,7 +37,7 @@ def trial_rows(model: LanguageModel) -> Sequences:
 
 def fault(model: LanguageModel, fast: Callable[[], Tensor], plain: Callable[[], Tensor]) -> str | None:
     """Why `fast` cannot stand in for `plain`, or None if it can. Running out of memory is raised."""
-    with _exact_arithmetic(model.device):
+    with _exact_arithmetic(model):
         expected = plain().float()
         try:
             error = float((fast().float() - expected).norm() / expected.norm().clamp(min=1e-30))
@@ -52,8 +52,13 @@ def fault(model: LanguageModel, fast: Callable[[], Tensor], plain: Callable[[], 
 
 
 @contextmanager
-def _exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, whose rounding grows with the model until it looks like a fault."""
+def _exact_arithmetic(model: LanguageModel) -> Iterator[None]:
+    """No autocast and no TF32, whose rounding grows with the model until it looks like a fault.
+
+    Flash attention refuses fp32, so the family's own formula stands in for it.
+    """
+    usual = attention_of(model.text_config)
+    attention = using_attention(model.text_config, "eager") if "flash" in str(usual) else nullcontext()
     # PyTorch has an older and a newer switch, and refuses to read the older where they disagree.
     newer: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     before, older = [backend.fp32_precision for backend in newer], "highest"
@@ -61,7 +66,7 @@ def _exact_arithmetic(device: torch.device) -> Iterator[None]:
         older = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False), attention:
             yield
     finally:
         torch.set_float32_matmul_precision(older)
@@ -72,7 +77,7 @@ def _exact_arithmetic(device: torch.device) -> Iterator[None]:
 def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
     """The fast paths that are safe, and the cause for each that such a model usually has and this one lacks."""
     rows, layer = trial_rows(model), model.core.get_output_embeddings()
-    with _exact_arithmetic(model.device):
+    with _exact_arithmetic(model):
         plain = model.encoded_rows(rows) if model.has_encoder else model.separate_rows(rows)
         # Large inputs, because soft-capping leaves small logits alone.
         loud = 100 * torch.randn(2, plain.shape[1], generator=torch.Generator().manual_seed(0)).to(model.device)
@@ -83,16 +88,16 @@ def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
 
     decoded = _decoded_with_encoder if model.has_encoder else _decoded
     uncached = fault(model, lambda: decoded(model, rows), lambda: plain)
-    lost = {"a cache for sampling": uncached}
-    shared = packed = False
+    recurrent = unpacked = None
     if not model.has_encoder:
         recurrent = uncached or _recurrence(model, rows)
-        unshared = recurrent or fault(model, lambda: model.shared_rows(rows), lambda: plain)
         unpacked = recurrent or (None if model.takes_positions else "it takes no position_ids")
-        unpacked = unpacked or fault(model, lambda: model.packed_rows(rows), lambda: plain)
-        shared, packed = not unshared, not unpacked
-        lost["packing" if shared else "prompt sharing or packing"] = unpacked
-    shortcuts = Shortcuts(logits.shape[1], linear, alone, not uncached, shared, packed)
+        # Packing is tried with the attention that the model was loaded with, which a trial may replace.
+        packed = using_attention(model.text_config, attention_of(model.text_config))(model.packed_rows)
+        unpacked = unpacked or fault(model, lambda: packed(rows), lambda: plain)
+    only_keys, packs = (not (model.has_encoder or cause) for cause in (recurrent, unpacked))
+    shortcuts = Shortcuts(logits.shape[1], linear, alone, not uncached, only_keys, packs)
+    lost = {"a cache for sampling": uncached, "packing": unpacked}
     return shortcuts, {path: cause for path, cause in lost.items() if cause}
 
 
@@ -122,7 +127,7 @@ def _decoded_with_encoder(model: LanguageModel, rows: Sequences) -> Tensor:
 
 def _recurrence(model: LanguageModel, rows: Sequences) -> str | None:
     """Whatever passes from token to token is in the cache. A leak through it can be too faint for a trial to show."""
-    with _exact_arithmetic(model.device):
+    with _exact_arithmetic(model):
         _, cache = model.extend(rows.prompt_ids, rows.prompt_mask, None)
     kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [cache])} - KEYS_AND_VALUES_ONLY
     names = ", ".join(sorted(kinds))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_rl.errors import UsageError, require
 from lit_rl.models.head import Head, LinearHead, OpaqueHead
-from lit_rl.models.load import Loaded, load_model, load_tokenizer
+from lit_rl.models.load import Loaded, Source, load_model, load_tokenizer
 from lit_rl.models.policy import Policy
 from lit_rl.models.sharing import sharing_copy
 from lit_rl.types import Sequences
@@ -25,7 +25,7 @@ class Reference(Policy):
     """
 
     def __init__(
-        self, source: Any, policy: Policy, quantize: str | None = None, trust_remote_code: bool = False
+        self, source: Source, policy: Policy, quantize: str | None = None, trust_remote_code: bool = False
     ) -> None:
         options: dict[str, Any] = {"dtype": policy.frozen_dtype, "trust_remote_code": trust_remote_code}
         loaded = load_model(source, quantize=quantize, frozen=True, **options)
@@ -63,7 +63,7 @@ class Reference(Policy):
 
 
 def load_reference(
-    source: Any, policy: Policy, tokenizer: Any, quantize: str | None = None, trust_remote_code: bool = False
+    source: Source | None, policy: Policy, tokenizer: Any, quantize: str | None = None, trust_remote_code: bool = False
 ) -> Reference | None:
     """The model that a user has given, once it is known to share the policy's vocabulary."""
     if source is None:

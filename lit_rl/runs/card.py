@@ -2,18 +2,22 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, cast
 
 from lit_rl.models.load import sees
+from lit_rl.models.scorer import Scorer
+from lit_rl.runs.module import Module
+from lit_rl.runs.stored_start import generates
+from lit_rl.text.codec import Codec
 
 _ADAPTER_ON_WHOLE_MODEL = """base = PeftConfig.from_pretrained(folder).base_model_name_or_path
 model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), folder)"""
 _CHAT = "tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors='pt'{})"
 
 
-def model_card(module: Any, manifest: dict[str, Any]) -> str:
+def model_card(module: Module, manifest: dict[str, Any]) -> str:
     core, source = module.network.core, manifest["source"]
-    use = _generating(module.codec) if core.can_generate() else _scoring(module.network)
+    use = _generating(module.codec) if generates(module) else _scoring(cast(Scorer, module.network))
     code = f"{_loading(core, manifest['adapter'])}\n\n{use}".replace("`", "\\x60")
     base = f"base_model: {json.dumps(source)}\n" if source and not os.path.isabs(source) else ""
     details = json.dumps(manifest["settings"] | manifest["state"], indent=2).replace("`", "\\u0060")
@@ -62,7 +66,7 @@ def _loading(core: Any, adapter: bool) -> str:
     return "\n".join(lines)
 
 
-def _generating(codec: Any) -> str:
+def _generating(codec: Codec) -> str:
     framing = codec.framing
     if framing.makes_chats:
         tools = f"tools = {list(framing.tools)!r}\n" if framing.tools else ""
@@ -77,7 +81,7 @@ output = model.generate(input_ids=inputs['input_ids'], attention_mask=inputs['at
 print(tokenizer.decode(output[0]))"""
 
 
-def _scoring(scorer: Any) -> str:
+def _scoring(scorer: Scorer) -> str:
     reading, lines = scorer.reading, ["prompts, replies = ['hello', 'how are you?'], ['hi', 'fine']"]
     prompts = "prompts"
     if reading.reads == "completion":

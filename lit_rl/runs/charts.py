@@ -11,6 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lit_rl.runs.history import Run
 from lit_rl.terminal import visible
 
 COLOURS = ("#1f6fb2", "#d9730d", "#2b8a3e", "#c2255c", "#6741d9", "#0b7285", "#846358", "#495057")
@@ -26,7 +27,7 @@ TITLES = {
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 
 
-def draw(runs: list[Any], passes: list[str]) -> Iterator[tuple[str, str]]:
+def draw(runs: list[Run], passes: list[str]) -> Iterator[tuple[str, str]]:
     """The title and image of each chart that any run has numbers for."""
     names = {name for run in runs for row in run.metrics for name in row}
     parts = sorted({match[1] for name in names if (match := re.fullmatch("(?:train|val)/reward/(.*)", name))})
@@ -52,7 +53,7 @@ def draw(runs: list[Any], passes: list[str]) -> Iterator[tuple[str, str]]:
                 yield visible(title), "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _curves(x: str, y: str, axes: Any, run: Any, colour: str) -> None:
+def _curves(x: str, y: str, axes: Any, run: Run, colour: str) -> None:
     training = {"alpha": 0.5, "linewidth": 1} if x == "step" else {"alpha": 0.3, "marker": ".", "linestyle": ""}
     for split, style in (("train", training), ("val", {"marker": "o", "linestyle": "--"})):
         keys = x if x == "step" else f"{split}/{x}", f"{split}/{y}"
@@ -62,7 +63,7 @@ def _curves(x: str, y: str, axes: Any, run: Any, colour: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=x == "step"))
 
 
-def _sweep(metric: str, axes: Any, run: Any, colour: str) -> None:
+def _sweep(metric: str, axes: Any, run: Run, colour: str) -> None:
     """ILQL's last validation, at each strength."""
     latest = run.latest("val/guidance_")
     points = sorted((float(k.partition("/")[0]), v) for k, v in latest.items() if k.partition("/")[2] == metric)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -22,21 +22,27 @@ from lit_rl.models.load import blank_model, load_tokenizer
 from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
 from lit_rl.runs.manifest import check_format, describe, plain
+from lit_rl.runs.module import Module
 from lit_rl.runs.stored_reference import MARK, PREFIX, has_other_reference, name_of, restore_reference
 
 KEY = "lit_rl"
+M = TypeVar("M", bound=Module)
 # In earlier checkpoints the default adapter also covers the parts of a model that see or hear.
 _OUTSIDE_TEXT = re.compile(r"(vision|visual|audio|multi_modal).*\.lora_")
 
 
-def reloadable_keys(module: Any) -> set[str]:
+def _trained(module: Module) -> set[str]:
+    return {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+
+
+def reloadable_keys(module: Module) -> set[str]:
     """The frozen weights that come from the model's named source, and so need not be saved."""
     keys = set(module.state_dict())
     others = {key for key in keys if key.startswith(PREFIX)} if has_other_reference(module) else set()
     named = others if name_of(module.reference) else set()
     if module.network.source is None:
         return named
-    trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    trained = _trained(module)
     prefixes = (f"{module.network_argument}.", PREFIX)
     # A reference's copy of an adapter is small, and a fresh adapter is random rather than in the source.
     if is_adapted(module.network.model):
@@ -44,24 +50,24 @@ def reloadable_keys(module: Any) -> set[str]:
     return ({key for key in keys if key.startswith(prefixes)} - trained - others) | named
 
 
-def add_to_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
+def add_to_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
     entry, network = describe(module), module.network
     reloadable = reloadable_keys(module)
     checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if k not in reloadable}
     checkpoint["hyper_parameters"] = dict(module.hparams)
     if network.source is None:
         entry["model_files"] = _pack(network.core.config, token_config(network.core))
-        entry["adapter"] = plain(network.model.active_peft_config) if is_adapted(network.model) else None
+        entry["adapter"] = plain(network.adapter_config)
     if module.tokenizer_source is None or network.source is None:
         entry["tokenizer_files"] = _pack(module.tokenizer)
-    if "reference" in entry:
+    if module.reference and "reference" in entry:
         checkpoint["state_dict"][MARK] = torch.ones(())
         if not name_of(module.reference):
             entry["reference_files"] = _pack(module.reference.core.config, token_config(module.reference.core))
     checkpoint[KEY] = entry
 
 
-def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
+def restore_from_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
     """Check that the checkpoint belongs to this model, and refill what it left out."""
     require(KEY in checkpoint, "This checkpoint was not written by lit_rl.")
     entry, network = check_format(checkpoint[KEY], "This checkpoint"), module.network
@@ -75,7 +81,7 @@ def restore_from_checkpoint(module: Any, checkpoint: dict[str, Any]) -> None:
     unpack(entry.get("reference_files", {}), partial(restore_reference, module, entry.get("reference"), saved))
     untie_if_apart(network, saved, f"{module.network_argument}.")
     live = module.state_dict()
-    trained = {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+    trained = _trained(module)
     _drop_idle_adapters(checkpoint, saved, live, trained)
     prefixes = (PREFIX, f"{module.network_argument}.") if entry["source"] else (PREFIX,)
     missing = [k for k in live if k not in saved and (k in trained or not k.startswith(prefixes))]
@@ -164,7 +170,7 @@ def accepted_arguments(cls: type, manifest: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in manifest["settings"].items() if name in names}
 
 
-def rebuild(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any], strict: bool = True) -> Any:
+def rebuild(cls: type[M], checkpoint: dict[str, Any], overrides: dict[str, Any], strict: bool = True) -> M:
     """A module of class `cls` with the checkpoint's weights."""
     entry = checkpoint[KEY]
     # A file must not be able to give itself permission to run code.

@@ -7,10 +7,11 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
@@ -18,13 +19,16 @@ from transformers.utils import cached_file
 from lit_rl.errors import UsageError, require
 from lit_rl.models.adapters import BASE_FOLDER, CHANGES_BASE, initialisation, is_adapted
 from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
+from lit_rl.models.network import Network
 from lit_rl.models.precision import kept_in_fp32
-from lit_rl.models.scorer import agree_on_padding
+from lit_rl.models.scorer import Scorer, agree_on_padding
 from lit_rl.models.sharing import sharing_copy
 from lit_rl.runs.card import model_card
 from lit_rl.runs.folder import writing
-from lit_rl.runs.manifest import MANIFEST_FILE, describe, read_manifest
-from lit_rl.runs.stored_reference import export_reference
+from lit_rl.runs.manifest import MANIFEST_FILE, describe, plain, read_manifest
+from lit_rl.runs.module import Module, trusts_code
+from lit_rl.runs.stored_reference import PREFIX, export_reference
+from lit_rl.runs.stored_start import generates
 from lit_rl.text.served import with_defaults
 
 HEADS_FILE = "heads.safetensors"
@@ -39,7 +43,13 @@ def token_config(model: Any) -> Any:
     return stored and GenerationConfig(**{name: getattr(stored, name, None) for name in names})
 
 
-def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | torch.dtype | None) -> None:
+def head_state(module: Module) -> dict[str, Tensor]:
+    """Every tensor that is not part of the transformers model or its reference."""
+    others = (f"{module.network_argument}.", PREFIX)
+    return {key: value for key, value in module.state_dict().items() if not key.startswith(others)}
+
+
+def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | torch.dtype | None) -> None:
     """Write the export beside its destination first, so that a failure leaves an earlier one whole."""
     folder = Path(folder).expanduser().resolve()
     require(not folder.is_file(), f"{folder} is a file. Export to a folder.")
@@ -48,7 +58,7 @@ def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | tor
         staging = Path(temporary)
         adapter = is_adapted(network.model) and not merge
         tokens = token_config(network.core)
-        if network.core.can_generate():
+        if generates(module):
             stops = module.codec.stop_ids  # The tokenizer may have an EOS that the model has only now learnt.
             tokens.eos_token_id = stops[0] if len(stops) == 1 else stops or None
             tokens.save_pretrained(staging)
@@ -57,16 +67,16 @@ def export(module: Any, folder: str | os.PathLike, merge: bool, dtype: str | tor
         else:
             model = _merged(module) if is_adapted(network.model) else network.model
             _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens)
-        framing = (module.codec if network.core.can_generate() else network.reading).framing
+        framing = (module.codec if generates(module) else cast(Scorer, network).reading).framing
         with_defaults(module.tokenizer, framing).save_pretrained(staging)
-        heads = {key: value.detach().cpu().clone().contiguous() for key, value in module.head_state().items()}
+        heads = {key: value.detach().cpu().clone().contiguous() for key, value in head_state(module).items()}
         if heads:
             save_file(heads, staging / HEADS_FILE)
         manifest = describe(module) | {"adapter": adapter}
         export_reference(module, manifest, staging, folder)
         (staging / "README.md").write_text(model_card(module, manifest), encoding="utf-8")
         manifest["files"] = sorted(entry.name for entry in staging.iterdir())
-        (staging / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        (staging / MANIFEST_FILE).write_text(json.dumps(plain(manifest), indent=2), encoding="utf-8")
         _move_into(staging, folder)
 
 
@@ -98,7 +108,7 @@ def _save_model(model: Any, folder: Path, dtype: str | torch.dtype | None, token
     model.save_pretrained(folder)
 
 
-def _with_other_parts(model: Any, module: Any, folder: Path) -> Any:
+def _with_other_parts(model: Any, module: Module, folder: Path) -> Any:
     """A model that also sees, whole again. Only its language model may have been loaded and trained."""
     name = module.network.whole
     if name is None:
@@ -109,7 +119,7 @@ def _with_other_parts(model: Any, module: Any, folder: Path) -> Any:
     if sees(model.config):
         return model
     try:
-        whole = load_whole(name, module.hparams.get("trust_remote_code", False))
+        whole = load_whole(name, trusts_code(module))
     except (OSError, ValueError) as error:
         raise UsageError(
             f"The export needs the vision part of {name}, which cannot be read: {error}. Put that model back, and "
@@ -122,8 +132,8 @@ def _with_other_parts(model: Any, module: Any, folder: Path) -> Any:
     return whole
 
 
-def _save_adapter(network: Any, staging: Path, destination: Path, tokens: Any = None) -> None:
-    model, config = network.model, network.model.active_peft_config
+def _save_adapter(network: Network, staging: Path, destination: Path, tokens: Any = None) -> None:
+    model, config = network.model, network.adapter_config
     base, before = config.base_model_name_or_path, dict(vars(config))
     try:
         if network.source is None:
@@ -144,7 +154,7 @@ def _save_adapter(network: Any, staging: Path, destination: Path, tokens: Any = 
         vars(config).update(before)
 
 
-def _merged(module: Any) -> Any:
+def _merged(module: Module) -> Any:
     """The adapter folded into fp32 weights. A 4-bit base is dequantised, since that is what it was fit to."""
     network = module.network
     if network.source is None:
@@ -153,7 +163,7 @@ def _merged(module: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             _save_adapter(network, Path(folder), Path(folder))
             classifier = None if network.core.can_generate() else {"num_labels": 1}
-            trusted = module.hparams.get("trust_remote_code", False)
+            trusted = trusts_code(module)
             merged = load_model(folder, classifier=classifier, trust_remote_code=trusted).model
         if classifier:
             agree_on_padding(merged, module.tokenizer)

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lit_rl.errors import require
-from lit_rl.internals import use_data_parallelism_alone
+from lit_rl.internals import forget_optimizers, use_data_parallelism_alone
 from lit_rl.runs.checkpoint import reloadable_keys
+from lit_rl.runs.module import Module
 from lit_rl.runs.shards import Shards, whole
 
 
 class FSDP2Strategy(ModelParallelStrategy):
     """Shards weights, gradients and optimiser state over all ranks. The module is whole again afterwards."""
 
-    shards: Any = None
+    shards: Shards | None = None
     # Weights are loaded before they are sharded, and from an ordinary file.
     restore_checkpoint_after_setup = False
     lightning_restore_optimizer = True
@@ -32,9 +34,9 @@ class FSDP2Strategy(ModelParallelStrategy):
         super().setup_environment()
 
     def setup(self, trainer: Trainer) -> None:
-        module: Any = self.lightning_module
+        module, ours = trainer.lightning_module, cast(Module, self.lightning_module)
         require(not list(module.parameters(recurse=False)), "To be sharded, a Parameter must be inside a submodule.")
-        for network in filter(None, (module.network, module.reference)):
+        for network in filter(None, (ours.network, ours.reference)):
             network.prepare_to_shard()
         self.shards = Shards(module, self.device_mesh["data_parallel"], self.root_device)
         for loop in (
@@ -48,17 +50,17 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def with_weights(self, action: Callable[[], Any]) -> Any:
         """Run `action` with the root unit gathered. All ranks must call it."""
+        assert self.shards is not None
         result = self.shards(action)
         if not torch.is_grad_enabled():
-            self.shards.reshard()
+            cast(FSDPModule, self.shards).reshard()
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self.with_weights(partial(super().training_step, *args, **kwargs))
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        module: Any = self.lightning_module
-        skipped = reloadable_keys(module)
+        module, skipped = cast(nn.Module, self.lightning_module), reloadable_keys(cast(Module, self.lightning_module))
         state = {key: value for key, value in module.state_dict(keep_vars=True).items() if key not in skipped}
         gathered = {place: self._collect(value) for place, value in {id(v): v for v in state.values()}.items()}
         return {key: gathered[id(value)] for key, value in state.items()}
@@ -83,9 +85,9 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def teardown(self) -> None:
         if self.shards is not None:
-            self.shards.restore(self.lightning_module)
+            self.shards.restore(cast(nn.Module, self.lightning_module))
             self.shards = None
-            self._reset_optimizers_and_schedulers()
+            forget_optimizers(self)
         Strategy.teardown(self)
 
 

@@ -15,7 +15,8 @@ from transformers.utils import cached_file
 from lit_rl import __version__
 from lit_rl.errors import require
 from lit_rl.models.load import reading, resolve_name
-from lit_rl.runs.stored_reference import describe_reference, has_other_reference
+from lit_rl.runs.module import Module
+from lit_rl.runs.stored_reference import describe_reference
 from lit_rl.text.framing import Framing
 from lit_rl.text.served import without_defaults
 
@@ -60,7 +61,7 @@ def constructor_arguments(frame: FrameType, cls: type) -> tuple[dict[str, Any], 
     return levels[-1], {name: value for level in reversed(levels) for name, value in level.items()}
 
 
-def describe(module: Any) -> dict[str, Any]:
+def describe(module: Module) -> dict[str, Any]:
     cls = type(module)
     builtin = next(base for base in cls.__mro__ if base.__module__.startswith("lit_rl."))
     return {
@@ -73,7 +74,7 @@ def describe(module: Any) -> dict[str, Any]:
         "state": plain(module.saved_state()),
         "source": module.network.source,
         "fingerprint": module.network.fingerprint,
-    } | ({"reference": plain(describe_reference(module.reference))} if has_other_reference(module) else {})
+    } | plain(describe_reference(module))
 
 
 def check_format(manifest: dict[str, Any], path: object) -> dict[str, Any]:

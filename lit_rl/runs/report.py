@@ -1,8 +1,6 @@
 """One self-contained HTML page about some runs. It has no script, and fetches nothing."""
 
 import os
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,50 +9,11 @@ import yaml
 
 from lit_rl.errors import require
 from lit_rl.runs import charts
-from lit_rl.runs.folder import CONFIG, METRICS, SAMPLES, WARNINGS, read_metrics, read_rows
-from lit_rl.runs.history import early_and_late
+from lit_rl.runs.folder import CONFIG, METRICS, read_metrics
+from lit_rl.runs.history import PHASES, Run
 from lit_rl.terminal import response_of, visible
 
 HEADLINES = ("reward", "kl", "loss", "accuracy", "f1", "auroc")
-PHASES = ("sample", "environment", "reward", "reference", "update")
-PROMPTS_SHOWN = 8
-
-
-@dataclass
-class Run:
-    name: str
-    folder: Path
-    metrics: list[dict[str, float]]
-    settings: dict[str, Any]
-
-    def latest(self, prefix: str) -> dict[str, float]:
-        """The last row that has such metrics, without their prefix."""
-        rows = (
-            {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)} for row in self.metrics[::-1]
-        )
-        return next(filter(None, rows), {})
-
-    @property
-    def confusion(self) -> dict[str, dict[str, int]]:
-        table: dict[str, dict[str, int]] = defaultdict(dict)
-        for name, count in self.latest("val/confusion/").items():
-            label, _, prediction = name.partition("/")
-            table[label][prediction] = int(count)
-        return table
-
-    @property
-    def seconds(self) -> dict[str, float]:
-        """The mean time of each phase of a step."""
-        steps = [row for row in self.metrics if "time/step" in row]
-        return {phase: sum(row.get(f"time/{phase}", 0) for row in steps) / max(len(steps), 1) for phase in PHASES}
-
-    @property
-    def warnings(self) -> list[dict[str, Any]]:
-        return list(read_rows(self.folder / WARNINGS))
-
-    @property
-    def responses(self) -> list[Any]:
-        return early_and_late(read_rows(self.folder / SAMPLES), PROMPTS_SHOWN, self.settings.get("model.guidance"))
 
 
 def report(folders: list[Path]) -> str:

@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -17,8 +17,23 @@ from lit_rl.errors import UsageError, require
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.load import load_model, reading
 from lit_rl.models.policy import Policy
+from lit_rl.runs.module import Module, trusts_code
+from lit_rl.text.codec import Codec
 
 FILE = "start/weights.safetensors"  # In a folder, as some servers load every weight file beside the config.
+
+
+class GenerativeModule(Module, Protocol):
+    policy: Policy
+    codec: Codec
+    exported_start: "ExportedStart | None"
+
+    @property
+    def needs_reference(self) -> bool: ...
+
+
+def generates(module: Module) -> TypeGuard[GenerativeModule]:
+    return isinstance(module.network, Policy)
 
 
 @dataclass
@@ -31,7 +46,7 @@ class ExportedStart:
         weights: Those that the start's name does not give.
     """
 
-    module: Any
+    module: GenerativeModule
     record: dict[str, Any] | None
     weights: dict[str, Tensor] = field(default_factory=dict)
 
@@ -48,8 +63,8 @@ class ExportedStart:
         start.is_exported_start = True
         return start
 
-    def _rebuilt(self) -> Any:
-        record, policy = self.record, self.module.network
+    def _rebuilt(self) -> Policy:
+        record, policy = self.record, self.module.policy
         if record is None:
             raise UsageError("The export does not say what that was. Validate the run's checkpoint instead.")
         if record["same_base"] or not (record["source"] or record["adapter"]):
@@ -60,7 +75,7 @@ class ExportedStart:
                 lora=record["adapter"],
                 quantize=record["quantize"],
                 dtype=policy.frozen_dtype,
-                trust_remote_code=self.module.hparams.get("trust_remote_code", False),
+                trust_remote_code=trusts_code(self.module),
                 frozen=True,
             )
             require(
@@ -82,30 +97,30 @@ class ExportedStart:
         return start.to(policy.device)
 
 
-def import_start(module: Any, manifest: dict[str, Any], folder: Path) -> None:
+def import_start(module: GenerativeModule, manifest: dict[str, Any], folder: Path) -> None:
     with reading(folder / FILE):  # It is mapped rather than read, and outlasts a later export to the same folder.
         weights = load_file(folder / FILE) if (folder / FILE).exists() else {}
     module.exported_start = ExportedStart(module, manifest.get("start"), weights)
 
 
-def leave_exported_start(module: Any) -> None:
+def leave_exported_start(module: GenerativeModule) -> None:
     """Further training is a new stage, which starts from the export itself."""
-    if getattr(module.reference, "is_exported_start", False):
+    if module.reference and module.reference.is_exported_start:
         module.reference = None
     module.exported_start = None
 
 
-def export_start(module: Any, manifest: dict[str, Any], folder: Path, destination: Path) -> None:
+def export_start(module: GenerativeModule, manifest: dict[str, Any], folder: Path, destination: Path) -> None:
     """Write to `folder`, which will replace `destination`. If that is where the start came from, it has no name."""
-    policy, earlier = module.network, getattr(module, "exported_start", None)
+    policy, earlier = module.policy, module.exported_start
     start = module.reference or policy
-    if earlier is None or (start is not policy and not getattr(start, "is_exported_start", False)):
-        adapter = policy.model.active_peft_config.to_dict() if is_adapted(policy.model) else None
+    if earlier is None or (start is not policy and not start.is_exported_start):
+        adapter = policy.adapter_config
         source = None if policy.source == str(destination) else policy.source
-        record = {"source": source, "fingerprint": policy.fingerprint, "adapter": _as_json(adapter)}
+        record = {"source": source, "fingerprint": policy.fingerprint, "adapter": adapter}
         record["quantize"] = module.hparams.get("quantize")
         trained = {name for name, p in policy.named_parameters() if p.requires_grad and (adapter or not source)}
-        weights = {name: p for name, p in start.named_parameters() if name in trained}
+        weights: dict[str, Tensor] = {name: p for name, p in start.named_parameters() if name in trained}
     elif earlier.record is None:
         return
     else:
@@ -116,7 +131,3 @@ def export_start(module: Any, manifest: dict[str, Any], folder: Path, destinatio
     if weights:
         (folder / FILE).parent.mkdir()
         save_file({name: weight.detach().cpu().contiguous() for name, weight in weights.items()}, folder / FILE)
-
-
-def _as_json(config: dict[str, Any] | None) -> dict[str, Any] | None:
-    return config and {name: sorted(value) if isinstance(value, set) else value for name, value in config.items()}

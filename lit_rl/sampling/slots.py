@@ -100,7 +100,7 @@ class Slots:
 
 def takes_slots(policy: Policy) -> bool:
     """Whether this cache gives the model's own numbers. Only a model that keeps nothing but keys and values can."""
-    return policy.shortcuts.shared_prompts and policy.passes(
+    return policy.shortcuts.only_keys_and_values and policy.passes(
         "the sampler's fixed cache", lambda rows: decoded_in_slots(Slots(policy, len(rows)), rows)
     )
 

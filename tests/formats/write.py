@@ -9,6 +9,7 @@ import torch
 
 import lit_rl
 from lit_rl.cli import main
+from lit_rl.runs.export import head_state
 from lit_rl.runs.manifest import FORMAT_VERSION
 from tests import tiny
 
@@ -36,7 +37,7 @@ def behaviour(module):
         numbers, texts = module.score(tiny.PROMPTS, tiny.REPLIES), []
     else:
         numbers, texts = module.log_probs(tiny.PROMPTS, tiny.REPLIES), module.generate(tiny.PROMPTS, temperature=0)
-    heads = [float(tensor.double().abs().sum()) for _, tensor in sorted(module.head_state().items())]
+    heads = [float(tensor.double().abs().sum()) for _, tensor in sorted(head_state(module).items())]
     state = {name: value for name, value in module.saved_state().items() if name != "reading"}
     return {"numbers": numbers.tolist() + heads, "texts": texts, "state": state}
 

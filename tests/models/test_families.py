@@ -44,12 +44,12 @@ def test_step_zero_in_training(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "linear", "shared"),
+    ("family", "linear", "keys"),
     [("gpt2", 1, 1), ("llama", 1, 1), ("mistral", 1, 1), ("gemma2", 0, 1), ("t5", 1, 0), ("mamba", 1, 0)],
 )
-def test_fast_paths_are_taken_where_they_are_safe(family, linear, shared):
+def test_fast_paths_are_taken_where_they_are_safe(family, linear, keys):
     shortcuts = tiny.module("SFT", family).policy.shortcuts
-    assert (shortcuts.linear_head, shortcuts.shared_prompts) == (linear, shared)
+    assert (shortcuts.linear_head, shortcuts.only_keys_and_values) == (linear, keys)
 
 
 def test_a_prompt_is_computed_once_for_its_group():

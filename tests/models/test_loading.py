@@ -259,7 +259,7 @@ def test_a_recurrent_model_has_its_cache_and_says_once_what_it_lacks(family):
         warnings.simplefilter("always")
         assert tiny.fit(module)["sampler_gap"][0] < 1e-4
     assert module.policy.shortcuts.cached_decoding
-    (message,) = [str(w.message) for w in said if "prompt sharing" in str(w.message)]
+    (message,) = [str(w.message) for w in said if "without packing" in str(w.message)]
     assert "a state other than keys and values" in message
 
 

@@ -1,4 +1,4 @@
-"""Packed rows and shared prompts give the numbers and gradients of plain transformers on one row at a time."""
+"""Packed and padded rows give the numbers and gradients of plain transformers on one row at a time."""
 
 import random
 
@@ -7,9 +7,11 @@ import torch
 import transformers
 from torch.testing import assert_close
 
+from lit_rl.internals import attention_of, using_attention
 from lit_rl.models import packing
 from lit_rl.models.load import Loaded
 from lit_rl.models.policy import Policy
+from lit_rl.sampling.slots import takes_slots
 from lit_rl.training.batching import micro_batches
 from lit_rl.types import Sequences, padded
 from tests import tiny
@@ -50,8 +52,8 @@ def test_ragged_rows_with_gaps_equal_transformers(family, recompute, monkeypatch
     policy.core.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0].numel()))
     ours, theirs = policy.token_stats(rows, policy(rows)).log_probs[rows.mask], one_by_one(plain, rows)
     assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
-    if family == "bloom":  # It pads, and still computes each prompt once.
-        assert seen[0] == 4 * 19
+    if family == "bloom":  # It takes the plain way, in one padded pass.
+        assert seen == [len(rows) * (rows.sizes.max() - 1)]
     else:
         assert seen[0] == 1 + 4 + 19 + 7 + rows.present.sum() - len(rows)
 
@@ -59,6 +61,19 @@ def test_ragged_rows_with_gaps_equal_transformers(family, recompute, monkeypatch
     (ours @ weights).backward()
     (theirs @ weights).backward()
     assert_close(*([p.grad for p in model.parameters()] for model in (policy, plain)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_a_model_with_flash_attention_packs_unless_it_caps_its_scores(family):
+    policy, rows = Policy(Loaded(tiny.model(family))).to(tiny.DEVICE), ragged_rows(0)
+    with using_attention(policy.text_config, "flash_attention_2"):  # In fp32, any call of that kernel would raise.
+        assert policy.packs == (family != "gemma2")
+        assert takes_slots(policy) and attention_of(policy.text_config) == "flash_attention_2"
+        if policy.packs:
+            ours = policy.token_stats(rows, policy(rows)).log_probs[rows.mask]
+            assert_close(ours, one_by_one(tiny.model(family).to(tiny.DEVICE), rows), atol=2e-5, rtol=1e-4)
+        else:
+            assert "caps scores" in policy.lost["packing"]
 
 
 @pytest.mark.parametrize("window", [None, 2, 5, 16])

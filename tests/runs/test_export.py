@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import lit_rl
 from lit_rl import UsageError
 from lit_rl.datamodules import TextDataModule
+from lit_rl.runs.export import head_state
 from tests import tiny
 
 
@@ -39,7 +40,7 @@ def test_plain_transformers_reproduces_the_trained_model(algorithm, family):
     assert_reproduces(module, family)
     loaded = lit_rl.load(family)
     assert type(loaded) is type(module)
-    assert_close(loaded.head_state(), module.head_state())
+    assert_close(head_state(loaded), head_state(module))
 
 
 @pytest.mark.parametrize("merge", [False, True])
