@@ -32,7 +32,8 @@ def questions(file: str) -> list[str]:
 
 class Progress(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
-        if metrics := module.batch_metrics:
+        if "train/kl" in module.latest_metrics:
+            metrics = {name.removeprefix("train/"): value for name, value in module.latest_metrics.items()}
             print(f"Rollout {trainer.global_step}: {metrics['kl'] / metrics['length']:.3f} nats a token", flush=True)
 
 

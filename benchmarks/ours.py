@@ -31,7 +31,7 @@ def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Cal
     )
     data = TextDataModule(rows, batch_size=work.rows, shuffle=False)
     module = getattr(lit_rl, work.algorithm)(model, **settings)
-    module.active_sampler.cuda_graphs = cuda_graphs
+    module.cuda_graphs = cuda_graphs
     if work.spread > 1:
         end_at(work.lengths, module, work.slots)
     trainer.fit(module, data)
@@ -39,10 +39,11 @@ def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Cal
 
 def end_at(lengths: list[int], module: Any, slots: int | None) -> None:
     """Make the responses end at these `lengths`. The sampler does not use them to choose which row goes next."""
-    sample, module.active_sampler.slots = module.active_sampler.sample, slots
+    sample = module.sample
 
     def limited(prompts: Any, *settings: Any) -> Any:
         prompts.extras["limits"] = torch.tensor(lengths, device=module.policy.device)
+        module.source.built_in.slots = slots
         return sample(prompts, *settings)
 
-    module.active_sampler.sample = limited
+    module.sample = limited

@@ -56,7 +56,7 @@ def graphs(work: Workload, source: tuple[Any, Any]) -> Ways:
     ways = {}
     for name, on in (("without graphs", False), ("with graphs", True)):
         module, ways[name] = roller(work, source, work.response)
-        module.active_sampler.cuda_graphs = on
+        module.source.built_in.cuda_graphs = on
     return ways
 
 

@@ -9,6 +9,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.recorder import is_partial
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
 from lit_rl.internals import FindsLastCheckpoint
@@ -16,7 +17,7 @@ from lit_rl.runs.folder import BEST, LAST, writing
 from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import gather, on_first_rank
 from lit_rl.runs.saving import save
-from lit_rl.runs.signals import Listener
+from lit_rl.runs.signals import Listener, listeners
 
 
 class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
@@ -63,49 +64,49 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
     def last_checkpoints(self, trainer: Trainer) -> set[str]:
         return {str(path) for path in [Path(trainer.default_root_dir, LAST)] if path.exists()}
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Algorithm, stage: str) -> None:
         RunFolder.of(trainer).claim(trainer, LAST, BEST)
         self.best_model_path = str(Path(trainer.default_root_dir, BEST)) if self.metric else ""
         if stage == "fit":
             self.best = self.best if trainer.global_step else -math.inf  # A resume restores it after this.
             on_first_rank(trainer, lambda: _try_writing(Path(trainer.default_root_dir, LAST)))
 
-    def on_sanity_check_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._listen(trainer)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._listen(trainer)
         self._saved_time = time.monotonic()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Algorithm, batch: Any, batch_idx: int) -> None:
         """Between two steps, when the earlier one's validation and logging are over."""
         overdue = self.every_minutes is not None and time.monotonic() - self._saved_time > self.every_minutes * 60
-        received, late = map(max, zip(*gather(trainer, lambda: (pl_module.listener.number, overdue)), strict=True))
+        received, late = map(max, zip(*gather(trainer, lambda: (listeners[trainer].number, overdue)), strict=True))
         if received:
             raise SystemExit(128 + received)  # Like every early end, it is saved by `Rescue`.
         if late or (self.every_n_steps and trainer.global_step % self.every_n_steps == 0):
             self._save_last(trainer)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if pl_module.listener and pl_module.listener.number:
-            name = signal.Signals(pl_module.listener.number).name
+    def on_exception(self, trainer: Trainer, pl_module: Algorithm, exception: BaseException) -> None:
+        if trainer in listeners and listeners[trainer].number:
+            name = signal.Signals(listeners[trainer].number).name
             rank_zero_info(
                 f"\nStopped by {name} after step {trainer.global_step}. "
                 "To go on, repeat the command with `--ckpt_path last`."
             )
         self.teardown(trainer, pl_module, "fit")
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        if pl_module.listener:
-            pl_module.listener.close()
+    def teardown(self, trainer: Trainer, pl_module: Algorithm, stage: str) -> None:
+        if trainer in listeners:
+            listeners[trainer].close()
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         pass
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         if self.metric is None or trainer.state.fn != "fit" or is_partial(trainer):
             return
         metrics = dict(trainer.callback_metrics) | pl_module.latest_metrics
@@ -117,7 +118,7 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
             save(trainer, Path(trainer.default_root_dir, BEST))
             self._save_last(trainer)  # Or a resume could replace the best with something worse.
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._save_last(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
@@ -126,8 +127,8 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
             self.last_model_path = save(trainer, folder.path / LAST)
         folder.saved_step, self._saved_time = trainer.global_step, time.monotonic()
 
-    def _listen(self, trainer: Any) -> None:
-        if trainer.lightning_module.listener is None:
+    def _listen(self, trainer: Trainer) -> None:
+        if trainer not in listeners:
             Listener(trainer)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from lightning import Trainer
 
+from lit_rl.algorithms.base import Algorithm
+from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.callbacks.recorder import Recorder
 from lit_rl.errors import require_at_least, require_choice, require_positive
 from lit_rl.runs.folder import WARNINGS, append_rows, rewind_rows
@@ -57,14 +59,14 @@ class HealthMonitor(Recorder):
         if step < 0:
             self.load_state_dict({"first": {}, "recent": [], "raised": []})
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Algorithm, *args: Any, **kwargs: Any) -> None:
         before = len(self.raised)
         super().on_train_batch_end(trainer, pl_module)
         if self.stop and on_first_rank(trainer, lambda: len(self.raised) > before):
             trainer.should_stop = True
 
-    def record(self, trainer: Trainer, module: Any, split: str) -> None:
-        if split != "train" or not module.samples:
+    def record(self, trainer: Trainer, module: Algorithm, split: str) -> None:
+        if split != "train" or not isinstance(module, OnlineAlgorithm) or not module.samples:
             return
         metrics = {name.removeprefix("train/"): float(value) for name, value in module.latest_metrics.items()}
         self._recent.append(metrics | _from_samples(module.samples))
@@ -85,20 +87,22 @@ class HealthMonitor(Recorder):
                 append_rows(self.folder(trainer) / WARNINGS, [row])
                 warnings.warn(f"Step {trainer.global_step}: {message}", stacklevel=1)
 
-    def _faults(self, module: Any, first: dict[str, float], now: dict[str, float]) -> Iterator[tuple[str, str]]:
+    def _faults(
+        self, module: OnlineAlgorithm, first: dict[str, float], now: dict[str, float]
+    ) -> Iterator[tuple[str, str]]:
         flat = (
             now.get("flat_groups") == 1
             or now.get("trained_flat_groups") == 1
             or now.get("std/reward", 0) <= 1e-6 * abs(now.get("reward", 0))
         )
-        if flat and getattr(module, "needs_reward", True):
+        if flat and module.needs_reward:
             yield "flat_rewards", (
                 "The rewards do not vary between the responses to a prompt, so there is nothing to learn from. "
                 "Check the `reward` with `lit-rl preview`, or raise group_size or sampling.temperature."
             )  # fmt: skip
         # A base model that continues plain text is not expected to stop.
         should_finish = now["chat"] or module.codec.has_encoder or module.sampling.stops or first["finished"] > 0.5
-        if should_finish and now["finished"] < 0.02 and not module.episode_rules.factories:  # A game may well be lost.
+        if should_finish and now["finished"] < 0.02 and not module.source.rules.factories:  # A game may well be lost.
             yield "unfinished", (
                 "Responses never finish: they are cut off at the length limit. Raise sampling.max_new_tokens, "
                 "check sampling.stop, or add the reward UnfinishedPenalty."

@@ -1,10 +1,10 @@
 import csv
 import io
 from pathlib import Path
-from typing import Any
 
 from lightning import Trainer
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.recorder import Recorder, is_partial
 from lit_rl.runs.folder import METRICS, read_metrics, replacing, whole_lines, writing
 
@@ -18,7 +18,7 @@ class MetricsLogger(Recorder):
 
     files = (METRICS,)
 
-    def record(self, trainer: Trainer, module: Any, split: str) -> None:
+    def record(self, trainer: Trainer, module: Algorithm, split: str) -> None:
         if is_partial(trainer):
             return
         # What a subclass logs with `self.log` is in the Trainer's metrics, beside those of the other splits.

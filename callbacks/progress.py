@@ -6,6 +6,7 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.recorder import is_partial
 
 HEADLINES = ("reward", "kl", "loss", "accuracy", "auroc")
@@ -29,21 +30,21 @@ class StepProgressBar(ProgressBar):
         if self._enabled:
             tqdm.write(sep.join(map(str, args)), **kwargs)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._steps = self._bar("Training", trainer.estimated_stepping_batches, initial=trainer.global_step)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Algorithm, *args: Any, **kwargs: Any) -> None:
         self._steps.set_postfix_str(_headline(pl_module.latest_metrics, "train"), refresh=False)
         self._steps.update()
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._steps.close()
 
-    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         batches: Any = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         self._batches = self._bar("Validating", sum(batches), leave=False, delay=2)
 
-    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._batches = self._bar("Testing", sum(trainer.num_test_batches), leave=False, delay=2)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -52,15 +53,15 @@ class StepProgressBar(ProgressBar):
     def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._batches.update()
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._batches.close()
         if trainer.state.fn == "fit" and not is_partial(trainer):
             self.print(f"Validation at step {trainer.global_step}: {_headline(pl_module.latest_metrics, 'val')}")
 
-    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._batches.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: Algorithm, exception: BaseException) -> None:
         self._batches.close()
         self._steps.close()
 

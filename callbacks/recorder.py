@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import on_first_rank
 
@@ -17,7 +18,7 @@ class Recorder(Callback):
 
     files: tuple[str, ...] = ()  # what it writes in the run folder
 
-    def record(self, trainer: Trainer, module: Any, split: str) -> None:
+    def record(self, trainer: Trainer, module: Algorithm, split: str) -> None:
         raise NotImplementedError
 
     def rewind(self, trainer: Trainer, step: int) -> None:
@@ -26,21 +27,21 @@ class Recorder(Callback):
     def folder(self, trainer: Trainer) -> Path:
         return RunFolder.of(trainer).records(trainer)
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Algorithm, stage: str) -> None:
         RunFolder.of(trainer).claim(trainer, *self.files)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         resumed_at = RunFolder.of(trainer).resumed_at
         step = (trainer.global_step or -1) if resumed_at is None else resumed_at
         on_first_rank(trainer, lambda: self.rewind(trainer, step))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Algorithm, *args: Any, **kwargs: Any) -> None:
         on_first_rank(trainer, lambda: self.record(trainer, pl_module, "train"))
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         on_first_rank(trainer, lambda: self.record(trainer, pl_module, "val"))
 
-    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         on_first_rank(trainer, lambda: self.record(trainer, pl_module, "test"))
 
 

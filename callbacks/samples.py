@@ -3,6 +3,7 @@ from typing import Any
 
 from lightning import Trainer
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.recorder import Recorder
 from lit_rl.errors import require_at_least
 from lit_rl.runs.folder import SAMPLES, append_rows, read_rows, rewind_rows
@@ -31,7 +32,7 @@ class SampleLogger(Recorder):
         self.every_n_steps, self.show = every_n_steps, show
         self.max_samples, self.max_validation_samples = max_samples, max_validation_samples
 
-    def record(self, trainer: Trainer, module: Any, split: str) -> None:
+    def record(self, trainer: Trainer, module: Algorithm, split: str) -> None:
         if split != "train" or trainer.global_step % self.every_n_steps == 0:
             limit = self.max_samples if split == "train" else self.max_validation_samples
             rows = [{"step": module.finished_steps, "split": split} | s for s in first_of_each(module.samples, limit)]
@@ -40,7 +41,7 @@ class SampleLogger(Recorder):
     def rewind(self, trainer: Trainer, step: int) -> None:
         rewind_rows(self.folder(trainer) / SAMPLES, step)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         if not (trainer.is_global_zero and self.show):
             return
         samples = read_rows(self.folder(trainer) / SAMPLES)

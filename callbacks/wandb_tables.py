@@ -1,11 +1,12 @@
 import os
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.recorder import is_partial
 from lit_rl.callbacks.samples import first_of_each
 from lit_rl.errors import require_at_least
@@ -49,18 +50,18 @@ class WandbTables(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.run_id, self._rows = state_dict["id"], defaultdict(int, state_dict["rows"])
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Algorithm, *args: Any, **kwargs: Any) -> None:
         due = trainer.global_step == 1 or trainer.global_step % self.every_n_steps == 0
         on_first_rank(trainer, lambda: self._log(trainer, "train", pl_module.samples if due else []))
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         if not is_partial(trainer):
             on_first_rank(trainer, lambda: self._log(trainer, "val", pl_module.samples))
 
-    def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         on_first_rank(trainer, lambda: self._log(trainer, "test", pl_module.samples))
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: Algorithm, stage: str) -> None:
         if self._own_logger is not None:
             self._own_logger.experiment.finish()
             self._own_logger, self._tables = None, {}
@@ -84,7 +85,7 @@ class WandbTables(Callback):
             self.prepare(logger)
             logger.log_hyperparams(settings_of(trainer))
         self.run_id = logger.experiment.id
-        module: Any = trainer.lightning_module
+        module = cast(Algorithm, trainer.lightning_module)
         logged = dict(module.latest_metrics) if logger is self._own_logger else {}
         for sample in first_of_each(samples, self.max_samples):
             strength = [f"guidance_{sample['guidance']:g}"] if "guidance" in sample else []

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.datamodules.reading import layouts
 from lit_rl.datamodules.reading.sources import is_on_disk, read_source, reusable, tidy
 from lit_rl.datamodules.serving.content import content_of
@@ -71,6 +72,7 @@ class TextDataModule(Serving):
     optional_columns: ClassVar[tuple[str, ...]] = ()  # those that it can do without
     appends_stop = True  # whether the last output ends with the stop token
     labels: Mapping[str, str] | None = None  # in a label task: each label, and the reply that stands for it
+    logit_mask: torch.Tensor | None = None  # which token may follow which, for ILQL
     task_reward: Rewards | None = None  # for a module that has no reward of its own
 
     def __init__(
@@ -182,7 +184,7 @@ class TextDataModule(Serving):
                 return (next(iter(source.values())) if isinstance(source, Mapping) else source), name
         return (next(iter(self._training_sources().values())) if self.validation_fraction else None), "train"
 
-    def prepare_for(self, module: Any, stage: str) -> None:
+    def prepare_for(self, module: Algorithm, stage: str) -> None:
         """Read, check and tokenise what `module` needs for this stage, before any training."""
         stage = getattr(stage, "value", stage)  # Lightning passes an enum, whose name would show in messages.
         needs = self._with_own_settings(module.needs())
@@ -213,7 +215,14 @@ class TextDataModule(Serving):
             kind = "scores" if "scores" in kinds else next(iter(kinds))
         mean = summary.score_mean if summary.kinds else None
         self.findings = Findings(
-            framing=self._framing, max_length=self.max_length, kind=kind, reward=self.task_reward, mean_score=mean
+            framing=self._framing,
+            max_length=self.max_length,
+            kind=kind,
+            reward=self.task_reward,
+            mean_score=mean,
+            labels=list(self.labels or ()),
+            logit_mask=self.logit_mask,
+            batches=self,
         )
 
     def _overridden(self, framing: Framing) -> Framing:
@@ -224,7 +233,7 @@ class TextDataModule(Serving):
         if isinstance(needs, ScorerNeeds):
             self._framing, self._joins_turns = self._overridden(needs.reader.framing), False
             return replace(needs, reader=replace(needs.reader, max_length=self.max_length or needs.reader.max_length))
-        self._framing = replace(self._overridden(needs.codec.framing), tools=needs.tools)
+        self._framing = self._overridden(needs.codec.framing)
         self._joins_turns = not needs.codec.has_encoder
         return replace(needs, samples_in_validation=needs.samples_in_validation or bool(self.task_reward))
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_rl.loading import load
     from lit_rl.rollouts import Engine, Observation
     from lit_rl.sampling import Sampling
+    from lit_rl.training.losses import sum_over_tokens
     from lit_rl.types import Example, Rollout
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "UsageError",
     "check_engine",
     "load",
+    "sum_over_tokens",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "UsageError": "errors",
     "check_engine": "check.engine",
     "load": "loading",
+    "sum_over_tokens": "training.losses",
 }
 
 

@@ -1,10 +1,11 @@
 """Serves prepared splits to the Trainer, and knows which row training has reached."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from lightning import LightningDataModule
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.datamodules.serving.loader import Loader, Position
 from lit_rl.datamodules.serving.store import Split
 from lit_rl.errors import require
@@ -22,7 +23,7 @@ class Serving(LightningDataModule):
         self.view: View | None = "prompts"  # the algorithm's, for `example` to consult; None while predicting
         self._anchor = 0, Position()  # a step, and where the data stood before it
 
-    def prepare_for(self, module: Any, stage: str) -> None:
+    def prepare_for(self, module: Algorithm, stage: str) -> None:
         """Fill `splits` with what `module.needs()` for this stage, and `findings`."""
         raise NotImplementedError
 
@@ -43,9 +44,9 @@ class Serving(LightningDataModule):
         return train.digest if train and train.streamed else None
 
     @property
-    def module(self) -> Any:
+    def module(self) -> Algorithm:
         require(self.trainer, "A data module gets its tokenizer from the model. Pass both to the Trainer.")
-        return self.trainer and self.trainer.lightning_module
+        return cast(Algorithm, self.trainer and self.trainer.lightning_module)
 
     def _loaders(self, split: str, **options: Any) -> list[Loader]:
         assert self.trainer is not None
@@ -57,7 +58,7 @@ class Serving(LightningDataModule):
     def train_dataloader(self) -> Any:
         trainer: Any = self.trainer
         repeats = bool(trainer.overfit_batches)  # Overfitting repeats the first batches.
-        seed = self.seed + self.module.earlier_fits if self.shuffle and not repeats else None
+        seed = self.seed + self.module.needs().earlier_fits if self.shuffle and not repeats else None
         return self._loaders("train", seed=seed, position=self._position, repeats=repeats)[0]
 
     def val_dataloader(self) -> Any:
@@ -110,15 +111,20 @@ class Serving(LightningDataModule):
         state = {"position": list(self._position()), "global_batch": loader.global_size, "data": order}
         return state | ({"stream": loader.split.state()} if loader.split.streamed else {})
 
-    def resume_from(self, checkpoint: dict[str, Any]) -> tuple[int, int]:
+    def resume_from(self, checkpoint: dict[str, Any], may_lengthen: bool) -> tuple[int, int]:
         """Go on from the saved position. Returns the epoch and the batch within it.
 
-        The module calls this, since `load_state_dict` comes too late to place Lightning's loops.
+        The module calls this, since `load_state_dict` comes too late to place Lightning's loops. Unless the run
+        `may_lengthen`, an epoch cannot start again.
         """
         saved, now = checkpoint.get(type(self).__qualname__, {}), self.state_dict()
         epoch, row = saved.get("position", (0, 0))
         if saved.get("data") != now["data"]:
-            self._check_longer_run(row)
+            require(
+                may_lengthen or not row,
+                "The training data or its order has changed since the checkpoint, so the epoch must start again, and "
+                "the learning rate would reach 0 before it ends. Give the original data, or set max_steps.",
+            )
             row = 0  # The saved row is a place in another order, so going on from it would skip rows.
             warnings.warn(
                 "The training data or its order has changed since the checkpoint. The epoch starts again, so that no "
@@ -137,12 +143,3 @@ class Serving(LightningDataModule):
             epoch, row = epoch + 1, 0
         self._anchor = checkpoint["global_step"], Position(epoch, row)
         return epoch, self._batch_number(row)
-
-    def _check_longer_run(self, row: int) -> None:
-        """A named schedule reaches 0 after the planned steps, and an epoch that starts again adds to those."""
-        assert self.trainer is not None
-        require(
-            not row or self.trainer.max_steps > 0 or not isinstance(self.module.hparams.get("scheduler"), str),
-            "The training data or its order has changed since the checkpoint, so the epoch must start again, and the "
-            "learning rate would reach 0 before it ends. Give the original data, or set max_steps.",
-        )

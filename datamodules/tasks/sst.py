@@ -1,6 +1,7 @@
 import random
 from typing import Any
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.datamodules.reading.layouts import number, text
 from lit_rl.datamodules.text import TextDataModule
 from lit_rl.errors import require
@@ -41,7 +42,7 @@ class SSTDataModule(TextDataModule):
         super().__init__(train, validation, **kwargs)
         self.mask_fraction, self.mask_token, self.min_words = mask_fraction, mask_token, min_words
 
-    def prepare_for(self, module: Any, stage: str) -> None:
+    def prepare_for(self, module: Algorithm, stage: str) -> None:
         if self.mask_fraction and self.mask_token is None:
             sentinel = "<extra_id_0>" if "<extra_id_0>" in module.tokenizer.get_vocab() else None
             self.mask_token = module.tokenizer.mask_token or sentinel

@@ -2,46 +2,34 @@
 
 import inspect
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
+from lightning import Callback
 from lightning.pytorch.cli import OptimizerCallable
-from lightning.pytorch.plugins import TorchCheckpointIO
-from torch import Tensor
 
 from lit_rl.errors import require, require_at_least
 from lit_rl.internals import has_trainer, set_hyperparameters
 from lit_rl.misnamed import refuse_unknown
-from lit_rl.models.allocator import keep_freed_memory
+from lit_rl.models.adapters import is_adapted
 from lit_rl.models.network import Network
+from lit_rl.models.policy import Policy
 from lit_rl.runs import checkpoint as checkpoints
 from lit_rl.runs import resume
 from lit_rl.runs.export import export
 from lit_rl.runs.manifest import constructor_arguments
-from lit_rl.runs.owner import RunFolder
-from lit_rl.runs.ranks import gather, on_first_rank, total, with_weights
+from lit_rl.runs.owner import RunFolder, Traces
+from lit_rl.runs.ranks import gather, on_first_rank
 from lit_rl.runs.rescue import Rescue
-from lit_rl.runs.signals import given_up_on_a_signal
-from lit_rl.terminal import show_table
-from lit_rl.training.checks import check_batch, check_trainer
+from lit_rl.training.checks import check_trainer
+from lit_rl.training.evaluation import Evaluation, Evaluator, losses_of, on_all_ranks
 from lit_rl.training.futility import Futility
-from lit_rl.training.lightning_habits import adapt_logging, hide_harmless_warnings
-from lit_rl.training.needs import Findings, Needs
-from lit_rl.training.optimizers import Scheduler, check_scheduler, make_optimizer, make_scheduler
+from lit_rl.training.lightning_habits import Habits, running_fit
+from lit_rl.training.needs import Findings, Needs, findings_of
+from lit_rl.training.optimizers import Optimisers, Scheduler
 from lit_rl.training.settings import SettingsLogger
-from lit_rl.training.step import Step, Update
+from lit_rl.training.step import Step
 from lit_rl.types import Batch, Sample, View
-
-
-@dataclass
-class Evaluation:
-    """Part of an evaluation. `sums` become means when they are divided by the total `count`."""
-
-    sums: dict[str, float] = field(default_factory=dict)
-    count: int = 0
-    samples: list[Sample] = field(default_factory=list)
 
 
 class Algorithm(Step):
@@ -63,10 +51,11 @@ class Algorithm(Step):
     default_lr: ClassVar[float] = 1e-5
     network_argument: ClassVar[str] = "policy"
     loss_unit: ClassVar[str] = "tokens"  # what the loss is a mean over: "tokens" or "sequences"
+    head_lr: float | None = None
 
     tokenizer: Any
     tokenizer_source: str | None
-    reference: Any
+    reference: Policy | None
 
     def __init__(
         self,
@@ -83,35 +72,22 @@ class Algorithm(Step):
         super().__init__(micro_batch_size, micro_batch_tokens)
         require_at_least(0, lr=lr)
         require_at_least(1, micro_batch_size=micro_batch_size, micro_batch_tokens=micro_batch_tokens)
-        check_scheduler(scheduler, warmup_steps)
         frame = inspect.currentframe()
         assert frame is not None
         self.arguments, settings = constructor_arguments(frame, Algorithm)
         set_hyperparameters(self, settings)
-        self.lr = lr
-        self.head_lr: float | None = None
-        self._optimizer, self._scheduler, self.warmup_steps = optimizer, scheduler, warmup_steps
-        self.reference = None
-        self.seed = torch.initial_seed()
-        self._fits = 0
-        self._prints_results = False
+        self.lr, self.optimisers = lr, Optimisers(optimizer, scheduler, warmup_steps)
+        self.reference, self.evaluator, self.seed = None, Evaluator(), torch.initial_seed()
+        # Added to the seeds of the data's order and of rollouts, so that another `fit` does not repeat the last.
+        self.earlier_fits, self._fitted = 0, False
         self.loaded_from: str | None = None  # a checkpoint or an export, for the results of `validate` to name
-        self.left_behind: list[Any] = []  # by which a run folder knows the module of its last fit
-        self.given_rates: list[float] = []
-        self._optimizer_settings: dict[str, Any] = {}
-        self._given: Any = None  # the arguments and settings, while those of `_trained_with` stand in for them
-        self._trained_with: Any = None
-        self._resumed: dict[str, Any] = {}
-        self._evaluations: dict[str, list[Evaluation]] = {}
+        self.traces = Traces()
 
     @property
     def network(self) -> Network:
         return getattr(self, self.network_argument)
 
-    @property
-    def earlier_fits(self) -> int:
-        """Added to the seeds of the data's order and of rollouts, so that another `fit` does not repeat the last."""
-        return max(self._fits - 1, 0)
+    # Before the work
 
     def needs(self) -> Needs:
         """What the data module must make of its rows."""
@@ -120,206 +96,88 @@ class Algorithm(Step):
     def adopt(self, findings: Findings, stage: str) -> None:
         """Take what this stage needs from the data module's findings. Only a `fit` changes what is saved."""
 
-    @property
-    def _fitting(self) -> bool:
-        return has_trainer(self) and self.trainer.state.fn == "fit" and not self.trainer.state.stopped
-
     def configure_callbacks(self) -> Any:
-        """Ours are added directly, since Lightning would replace them at each call, and say so."""
-        trainer: Any = self.trainer
-        RunFolder.of(trainer)
-        kinds = SettingsLogger, Futility, Rescue
-        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, kinds)] + [k() for k in kinds]
+        RunFolder.of(self.trainer)  # before the data module runs, which may change the working directory
         return []
 
-    def keep_trained_settings(self) -> None:
-        """A resumed fit has trained nothing, so until the next fit, exports state the checkpoint's settings."""
-        self._given = self.arguments, dict(self.hparams)
-        self._state_settings(*self._trained_with)
-
-    def _state_settings(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
-        self.arguments = arguments
-        set_hyperparameters(self, settings)
-
     def setup(self, stage: str) -> None:
-        Algorithm.configure_callbacks(self)  # A subclass may have its own.
+        trainer: Any = self.trainer
+        self.adopt(findings_of(trainer), stage)
+        check_trainer(trainer, self.network, stage)
+        RunFolder.of(trainer).admit(self, stage)
+        # These are added directly, since Lightning would replace them at each call, and say so.
+        ours: list[Callback] = [Habits(trainer, stage), SettingsLogger(), Futility(self, self.needs())]
+        ours += [Rescue(self, self.updates_once), resume.RandomStates()]
+        trainer.callbacks = [c for c in trainer.callbacks if type(c) not in map(type, ours)] + ours
         if stage == "fit":
-            self.finished_steps, self.loaded_from = self.trainer.global_step, None
-            if self._given:
-                self._state_settings(*self._given)
-            self._given = None
-        self.adopt(getattr(getattr(self.trainer, "datamodule", None), "findings", Findings()), stage)
-        check_trainer(self.trainer, self.network, stage)
-        self._fits += stage == "fit" and self.trainer.global_step == 0
-        self.seed = on_first_rank(self.trainer, torch.initial_seed)
+            self.finished_steps, self.loaded_from, self.optimisers.resumed = trainer.global_step, None, None
+            self.earlier_fits += self._fitted and trainer.global_step == 0
+            self._fitted = True
+        self.seed = on_first_rank(trainer, torch.initial_seed)
         self.train()
-        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            self.trainer.strategy.checkpoint_io = checkpoints.CheckedIO()
-        hide_harmless_warnings()
-        if self.trainer.strategy.root_device.type == "cpu":
-            keep_freed_memory(True)
-        # Lightning's table of results would read a reward's name as markup, so `teardown` prints it instead.
-        loop = {"validate": self.trainer.validate_loop, "test": self.trainer.test_loop}.get(stage)
-        self._prints_results = loop is not None and loop.verbose
-        if loop is not None:
-            loop.verbose = False
-
-    def teardown(self, stage: str) -> None:
-        if self._prints_results and self.trainer.is_global_zero:
-            results = sorted(self.trainer.callback_metrics.items())
-            show_table("", ["Metric", "Value"], [(name, f"{float(value):.6g}") for name, value in results])
-        if self.trainer.strategy.root_device.type == "cpu":
-            keep_freed_memory(False)
 
     def configure_optimizers(self) -> Any:
-        body = [p for p in self.network.parameters() if p.requires_grad]
-        ours = {id(p) for p in body}
-        heads = [p for p in self.parameters() if p.requires_grad and id(p) not in ours]
-        require(body or heads, "Every weight is frozen, so there is nothing to train.")
         lr = self.lr
-        if lr is None and self._optimizer is None:
-            lr = self.default_lr * (10 if hasattr(self.network.model, "peft_config") else 1)
-        groups: list[Any] = [
-            {"params": parameters} | ({} if rate is None else {"lr": rate})
-            for parameters, rate in ((body, lr), (heads, lr if self.head_lr is None else self.head_lr))
-            if parameters
-        ]
-        optimizer = make_optimizer(self._optimizer, groups, lr)
-        self.given_rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._optimizer_settings = resume.optimizer_settings(optimizer)
-        if self._resumed:
-            resume.carry_settings(self._resumed, optimizer, self._resumed[checkpoints.KEY]["resume"].get("optimizer"))
-        scheduler = make_scheduler(self.trainer, self._scheduler, self.warmup_steps, optimizer)
-        if self._resumed:
-            rates = self._resumed[checkpoints.KEY]["resume"]["rates"]
-            resume.carry_schedule(self._resumed, optimizer, scheduler, rates, self.given_rates)
-        if scheduler is None:
-            return optimizer
-        schedule = {"scheduler": scheduler, "interval": "step", "monitor": getattr(scheduler, "monitor", None)}
-        return {"optimizer": optimizer, "lr_scheduler": schedule}
+        if lr is None and self.optimisers.make is None:
+            lr = self.default_lr * (10 if is_adapted(self.network.model) else 1)
+        return self.optimisers.configure(self, lr, self.head_lr)
+
+    # Evaluation
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """This rank's part of one validation or test batch."""
-        result = Evaluation()
-        for rows in self.micro_batches(batch.rows) if batch.rows else ():
-            micro_batch = self.forward_pass(rows, Update(rows, tokens=1, sequences=1))
-            micro_batch.log("loss", self.loss(micro_batch))
-            result.sums = total([result.sums, {k: float(v) for k, v in micro_batch.metrics.items()}])
-            result.count += rows.actions if self.loss_unit == "tokens" else len(rows)
-            result.samples += self.describe(micro_batch)
-        return result
-
-    def describe(self, batch: Any) -> list[Sample]:
-        """What to keep of an evaluated micro-batch's rows, for `summarise` and for callbacks."""
-        return []
+        return losses_of(self, batch.rows, self.loss_unit)
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
         """The metrics of one whole validation or test set."""
         return means
 
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        check_batch(batch)
-        parts = self._on_all_ranks(lambda: self.evaluate(batch))
-        if not self._evaluations:
-            self.samples = []
-        name = self._set_name(dataloader_idx)
-        self._evaluations.setdefault(name, []).extend(parts)
-        # Kept as they come, because callbacks get `on_validation_epoch_end` before the module does.
-        self.samples += [sample | {"source": name} if name else sample for part in parts for sample in part.samples]
-
-    def _set_name(self, number: int) -> str:
-        loaders: Any = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        return getattr(loaders[number] if isinstance(loaders, list) else loaders, "name", "")
-
-    def _on_all_ranks(self, evaluate: Callable[[], Any]) -> list[Any]:
-        with given_up_on_a_signal(self.trainer, validation=True), self.timed("evaluation"):
-            return with_weights(self.trainer, lambda: gather(self.trainer, evaluate))
-
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.validation_step(batch, batch_idx, dataloader_idx)
-
     def predict(self, batch: Batch) -> list[Sample]:
         """This rank's samples for one batch, each with the `origin` of its row."""
         raise NotImplementedError
 
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluator.add(self, on_all_ranks(self, self.evaluate, batch), dataloader_idx)
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Sample]:
         """The samples of all ranks, in the order of the rows."""
-        check_batch(batch)
-        return [sample for part in self._on_all_ranks(lambda: self.predict(batch)) for sample in part]
+        return [sample for part in on_all_ranks(self, self.predict, batch) for sample in part]
 
     def on_validation_epoch_end(self) -> None:
-        self._report_evaluation("val")
+        self.evaluator.finish(self, "val", self.summarise)
 
     def on_test_epoch_end(self) -> None:
-        self._report_evaluation("test")
+        self.evaluator.finish(self, "test", self.summarise)
 
-    def _report_evaluation(self, stage: str) -> None:
-        evaluations, self._evaluations = self._evaluations, {}
-        named = {f"{stage}/{name}": {name: parts} for name, parts in evaluations.items() if name}
-        metrics: dict[str, float] = {}
-        for prefix, sets in ({stage: evaluations} | named).items() if evaluations else ():
-            parts = [part for own in sets.values() for part in own]
-            count = sum(part.count for part in parts)
-            means = {name: value / count for name, value in total([part.sums for part in parts]).items()}
-            # Rows of different sets may have the same origin, by which pass@k groups the samples.
-            samples = [
-                sample | {"origin": f"{name}: {sample.get('origin')}"} if len(sets) > 1 else sample
-                for name, own in sets.items()
-                for part in own
-                for sample in part.samples
-            ]
-            metrics |= {f"{prefix}/{key}": value for key, value in self.summarise(means, samples).items()}
-        self.report(metrics)
+    # Saving and loading
 
     def saved_state(self) -> dict[str, Any]:
         """Plain values, other than weights, that checkpoints and exports keep. Extend it in a subclass."""
-        return {
-            "seed": self.seed,
-            "skipped_updates": self.skipped_updates,
-            "fits": self._fits,
-            "step": self.finished_steps,
-        }
+        fits = self.earlier_fits + self._fitted
+        return {"seed": self.seed, "skipped_updates": self.updater.skipped, "fits": fits, "step": self.finished_steps}
 
     def restore_state(self, state: dict[str, Any]) -> None:
         """The inverse of `saved_state`."""
-        self.seed, self.skipped_updates = state["seed"], state["skipped_updates"]
-        self._fits, self.finished_steps = state.get("fits", 1), state.get("step", 0)
-
-    def head_state(self) -> dict[str, Tensor]:
-        """Every tensor that is not part of the transformers model or its reference."""
-        others = (f"{self.network_argument}.", "reference.")
-        return {key: value for key, value in self.state_dict().items() if not key.startswith(others)}
+        self.seed, self.updater.skipped, fits = state["seed"], state["skipped_updates"], state.get("fits", 1)
+        self.earlier_fits, self._fitted, self.finished_steps = max(fits - 1, 0), fits > 0, state.get("step", 0)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.add_to_checkpoint(self, checkpoint)
         states = gather(self.trainer, lambda: resume.random_state(self.device))
-        checkpoint[checkpoints.KEY]["resume"] = {
-            "random": states,
-            "rates": self.given_rates,
-            "optimizer": self._optimizer_settings,
-        }
+        checkpoint[checkpoints.KEY]["resume"] = {"random": states} | self.optimisers.given
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.restore_from_checkpoint(self, checkpoint)
         self.finished_steps = checkpoint.get("global_step", self.finished_steps)
-        if has_trainer(self) and self.trainer.state.fn == "fit":
-            self._resumed, entry = checkpoint, checkpoint[checkpoints.KEY]
-            # Where the models are is a fact of today, as they may have moved.
-            places = self.network_argument, "tokenizer", "reference", "teacher"
-            self._trained_with = [
-                then | {name: now[name] for name in places if name in now}
-                for then, now in ((entry["arguments"], self.arguments), (entry["settings"], self.hparams))
-            ]
-            data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-            if hasattr(data, "resume_from"):  # Any other source of batches resumes as Lightning has it.
-                resume.place_loops(checkpoint, *data.resume_from(checkpoint))
-
-    def on_train_start(self) -> None:
-        adapt_logging(self.trainer)
-        resumed, self._resumed = self._resumed, {}
-        states = resumed[checkpoints.KEY]["resume"]["random"] if resumed else []
-        if len(states) == self.trainer.world_size:
-            resume.set_random_state(states[self.global_rank], self.device)
+        if trainer := running_fit(self):
+            self.optimisers.resumed = checkpoint
+            # A named schedule reaches 0 after the planned steps, and an epoch that starts again adds to those.
+            may_lengthen = trainer.max_steps > 0 or not isinstance(self.optimisers.scheduler, str)
+            if batches := findings_of(trainer).batches:  # Any other source of batches resumes as Lightning has it.
+                resume.place_loops(checkpoint, *batches.resume_from(checkpoint, may_lengthen))
 
     def export(self, folder: str | os.PathLike, merge: bool = False, dtype: str | torch.dtype | None = None) -> None:
         """Write a folder that plain transformers or peft loads, with the tokenizer, heads and a model card.

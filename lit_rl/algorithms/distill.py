@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_rl.algorithms.online import OnlineAlgorithm
 from lit_rl.errors import require, require_positive
 from lit_rl.models.load import Source
+from lit_rl.models.policy import Policy
 from lit_rl.models.reference import load_reference
 from lit_rl.objectives import centre, leave_one_out
 from lit_rl.rewards.base import Rewards
@@ -64,14 +65,14 @@ class Distill(OnlineAlgorithm):
 
     def on_fit_start(self) -> None:  # By now a checkpoint has brought back its own teacher.
         require(has_other_reference(self), "Distill needs a `teacher`: a hub name, a folder or a model.")
-        rewarded = self.reward or self.episode_rules.factories
+        rewarded = self.reward or self.source.rules.factories
         require(
             rewarded or not self.dynamic_sampling, "dynamic_sampling compares rewards. Remove it, or add a `reward`."
         )
 
-    def reference_states(self, rows: Rollout) -> Tensor:
+    def reference_states(self, reference: Policy, rows: Rollout) -> Tensor:
         prompt = self.teacher_prompt
-        return self.reference(prompt.before(rows, self.reference, self.codec) if prompt else rows)
+        return reference(prompt.before(rows, reference, self.codec) if prompt else rows)
 
     def advantages(self, rollout: Rollout) -> Tensor:
         if rollout.group_size > 1:

@@ -27,6 +27,7 @@ class DPO(GenerativeAlgorithm):
     view = "pairs"
     default_lr = 1e-6
     loss_unit = "sequences"
+    needs_reference = True
 
     def __init__(
         self,
@@ -45,11 +46,8 @@ class DPO(GenerativeAlgorithm):
         super().__init__(policy, reward, **kwargs)
         self.beta, self.objective, self.label_smoothing = beta, objective, label_smoothing
 
-    @property
-    def needs_reference(self) -> bool:
-        return True
-
     def loss(self, batch: MicroBatch) -> Tensor:
+        assert self.reference is not None
         with torch.no_grad():
             ref_log_probs = self.reference.token_stats(batch.rows, self.reference(batch.rows)).log_probs
         gains = (batch.log_probs - ref_log_probs).sum(1)

@@ -1,21 +1,20 @@
 """Algorithms whose model is a policy: it can sample, be scored by rewards, and be compared with its start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.base import Algorithm, Evaluation
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.errors import require, require_at_least, require_choice
 from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.rollouts.collector import ENVIRONMENT, Collector
-from lit_rl.rollouts.divergence import in_pieces
+from lit_rl.rollouts.collector import ENVIRONMENT
 from lit_rl.rollouts.environments import Rules
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
 from lit_rl.runs.manifest import inherited
@@ -23,21 +22,19 @@ from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.responses import Guide
-from lit_rl.sampling.sampler import Sampler
 from lit_rl.text.codec import Codec
 from lit_rl.text.own_templates import read_template
 from lit_rl.text.served import without_header
+from lit_rl.training.divergence import ROWS_PER_CALL, sequence_log_probs
+from lit_rl.training.evaluation import Evaluation
 from lit_rl.training.labels import choose_labels, label_metrics
+from lit_rl.training.lightning_habits import running_fit
+from lit_rl.training.losses import early_loss
 from lit_rl.training.metrics import deciding_reward, pass_at_k, response_metrics
 from lit_rl.training.needs import Findings, PolicyNeeds
-from lit_rl.training.step import Update
-from lit_rl.types import Batch, Completions, MicroBatch, Prompts, Rollout, Sample, Sequences, padded
-
-# A sequence being sampled holds only its cache, so several fit in the memory of one being trained on.
-SAMPLED_PER_TRAINED = 4
-ROWS_PER_CALL = 64  # in generate and log_probs, whose lists may be of any length
-EVALUATION_STREAM = 2**32  # Evaluation draws the same random numbers at every step, and none of training's.
-B = TypeVar("B", bound=MicroBatch)
+from lit_rl.training.source import RolloutSource
+from lit_rl.training.updates import Update
+from lit_rl.types import Batch, Completions, MicroBatch, Prompts, Sample, Sequences, padded
 
 
 class GenerativeAlgorithm(Algorithm):
@@ -62,6 +59,10 @@ class GenerativeAlgorithm(Algorithm):
         cuda_graphs: On a GPU, replay each step of sampling as a CUDA graph. It checks itself at start-up.
         trust_remote_code: Whether to run code that comes with the model.
     """
+
+    needs_reference: Any = False
+    samples_itself = False  # whether its own `evaluate` samples, with or without a reward
+    group_size = 1
 
     def __init__(
         self,
@@ -89,8 +90,7 @@ class GenerativeAlgorithm(Algorithm):
         self.sampling = _as_sampling(sampling, Sampling())
         self.eval_sampling = _as_sampling(eval_sampling, self.sampling)
         self.eval_samples, self.pass_by, self.cuda_graphs = eval_samples, pass_by, cuda_graphs
-        self.episode_rules = Rules()
-        self._sampler: Sampler | None = None
+        self.source = RolloutSource(self, Rules())
         self.exported_start: ExportedStart | None = None  # of a loaded export, until it is trained further
         self.reward = WeightedSum(reward)
         self._task_reward: WeightedSum | None = None
@@ -109,17 +109,9 @@ class GenerativeAlgorithm(Algorithm):
         for settings in (self.sampling, self.eval_sampling):
             Stops(settings, self.codec)
 
-    @property
-    def needs_reference(self) -> bool:
-        return False
-
-    @property
-    def samples_in_validation(self) -> bool:
-        return bool(self.reward)
-
     def needs(self) -> PolicyNeeds:
         require(
-            self.policy.rope_switch is None or self.episode_rules.max_turns == 1 or self.episode_rules.max_tokens,
+            self.policy.rope_switch is None or self.source.rules.max_turns == 1 or self.source.rules.max_tokens,
             f"This model's longrope cannot sample across {self.policy.rope_switch} tokens. Set max_episode_tokens, so "
             "that a prompt and its episode stay within them.",
         )
@@ -132,11 +124,11 @@ class GenerativeAlgorithm(Algorithm):
             check_sampling=self.policy.check_sampling,
             sampling=self.sampling,
             eval_sampling=self.eval_sampling,
-            samples_in_validation=self.samples_in_validation,
+            samples_in_validation=self.samples_itself or bool(self.reward),
             reward=self.reward,
-            tools=self.codec.framing.tools,
-            episode_tokens=self.episode_rules.max_tokens,
-            has_environment=bool(self.episode_rules.factories),
+            earlier_fits=self.earlier_fits,
+            episode_tokens=self.source.rules.max_tokens,
+            has_environment=bool(self.source.rules.factories),
         )
 
     def adopt(self, findings: Findings, stage: str) -> None:
@@ -144,7 +136,7 @@ class GenerativeAlgorithm(Algorithm):
             self.codec = self.codec.framed(findings.framing)
         if findings.reward and (not self.reward or self.reward is self._task_reward):
             self.reward = self._task_reward = WeightedSum(findings.reward)
-        if names := [*self.reward.parts, *[ENVIRONMENT] * bool(self.episode_rules.factories)]:
+        if names := [*self.reward.parts, *[ENVIRONMENT] * bool(self.source.rules.factories)]:
             require_choice("pass_by", self.pass_by, [*names, None])
 
     def keep_reference(self) -> None:
@@ -176,7 +168,7 @@ class GenerativeAlgorithm(Algorithm):
         saved = framing.restored(state).with_variables(self._given_variables)
         # In a fit, the data module has said how prompts are framed.
         stops = (*framing.stop_ids, *saved.stop_ids)
-        self.codec = self.codec.framed(framing if self._fitting else saved, stop_ids=stops)
+        self.codec = self.codec.framed(framing if running_fit(self) else saved, stop_ids=stops)
 
     def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
         hidden = self.policy(rows)
@@ -184,118 +176,34 @@ class GenerativeAlgorithm(Algorithm):
         def batch_of(stats: TokenStats) -> MicroBatch:
             return MicroBatch(rows=rows, mask=rows.mask, log_probs=stats.log_probs, hidden=hidden, **update.totals)
 
-        return self.through_head(rows, hidden, batch_of)
-
-    @property
-    def loss_by_token(self) -> bool:
-        """Whether `loss` is a sum of one term per token, and may be called many times for one micro-batch.
-
-        The output head can then form its gradient while it has the logits, and need not compute them again.
-        """
-        return False
-
-    def through_head(self, rows: Sequences, hidden: Tensor, batch_of: Callable[[TokenStats], B], **options: Any) -> B:
-        """Compute the actions' log-probs, and make the batch that `loss` receives."""
-        loss = (lambda stats: self.loss(batch_of(stats))) if self.loss_by_token else None
-        return batch_of(self.policy.token_stats(rows, hidden, loss=loss, **options))
-
-    def guide(self) -> Guide | None:
-        """Something that reshapes the next-token logits while sampling, as ILQL's heads do."""
-        return None
-
-    @property
-    def active_sampler(self) -> Sampler:
-        """The built-in engine. It is made again when sharding has replaced the policy, or the framing is new."""
-        if self._sampler is None or self._sampler.policy is not self.policy or self._sampler.codec is not self.codec:
-            slots = self.micro_batch_size and self.micro_batch_size * SAMPLED_PER_TRAINED
-            self._sampler = Sampler(self.policy, self.codec, slots, self.cuda_graphs)
-        return self._sampler
+        return batch_of(self.policy.token_stats(rows, hidden, loss=early_loss(self, batch_of)))
 
     def sample(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[Sequence[int]], guide: Guide | None = None
     ) -> Completions:
         """One response per row. In an episode it is called for each turn, and a row's prompt is its history."""
-        return self.active_sampler.sample(prompts, sampling, seeds, guide)
-
-    def respond(
-        self,
-        prompts: Prompts,
-        sampling: Sampling,
-        count: int,
-        seed: Sequence[int],
-        guide: Guide | None = None,
-        rewarded: bool = True,
-        states: bool = False,
-    ) -> tuple[Rollout, list[Sample]]:
-        """`count` episodes for each prompt, as tokens and as scored text. `states` keeps their hidden states."""
-        reward = self.reward if rewarded else WeightedSum(None)
-        reward.to(self.policy.device)
-        reward.progress = self._progress()
-
-        def sample(rows: Prompts, sampling: Sampling, seeds: Sequence[Sequence[int]]) -> Completions:
-            return self.sample(rows, sampling, seeds, guide)
-
-        collector = Collector(self.codec, sample, reward, self.episode_rules, self.policy.context, self.timed)
-        with self.active_sampler.session(turns=self.episode_rules.interactive, states=states):
-            rollout = collector.collect(prompts, sampling, count, seed)
-        return rollout, rollout.samples
-
-    def _progress(self) -> dict[str, Any]:
-        """What rewards are told in `trainer_state`."""
-        if not self._fitting:
-            return {"global_step": self.global_step, "max_steps": max(self.global_step, 1), "epoch": 0.0}
-        trainer = self.trainer
-        return {
-            "global_step": self.global_step,
-            "max_steps": trainer.estimated_stepping_batches,
-            "epoch": self.global_step / trainer.num_training_batches,
-            "is_world_process_zero": trainer.is_global_zero,
-            "is_local_process_zero": trainer.local_rank == 0,
-        }
-
-    def respond_to_evaluate(self, prompts: Prompts, guide: Guide | None, states: bool = False) -> Rollout:
-        seed = self.seed, EVALUATION_STREAM
-        return self.respond(prompts, self.eval_sampling, self.eval_samples, seed, guide, states=states)[0]
-
-    def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
-        return self.respond_to_evaluate(prompts, self.guide()).samples
+        return self.source.sampler.sample(prompts, sampling, seeds, guide)
 
     def evaluate(self, batch: Batch) -> Evaluation:
         result = Evaluation() if self.needs_reference and self.reference is None else super().evaluate(batch)
-        if batch.prompts and self.samples_in_validation:
-            result.samples += self.evaluation_samples(batch.prompts)
-        if batch.prompts and batch.choices:
-            chosen = choose_labels(batch.prompts, self.labels, self.sequence_log_probs(batch.choices))
-            result.samples += [sample | {"label": sample["columns"]["label"]} for sample in chosen]
+        if batch.prompts and self.reward and not self.samples_itself:
+            result.samples += self.source.for_evaluation(batch.prompts).samples
+        chosen = choose_labels(self, self.policy, batch)
+        result.samples += [sample | {"label": sample["columns"]["label"]} for sample in chosen]
         return result
 
     def predict(self, batch: Batch) -> list[Sample]:
-        if batch.prompts and batch.choices:
-            return choose_labels(batch.prompts, self.labels, self.sequence_log_probs(batch.choices))
-        return self.respond_to_evaluate(batch.prompts, self.guide()).samples if batch.prompts else []
-
-    @property
-    def labels(self) -> list[str]:
-        return list(getattr(getattr(self.trainer, "datamodule", None), "labels", None) or ())
+        if batch.prompts and not batch.choices:
+            return self.source.for_evaluation(batch.prompts).samples
+        return choose_labels(self, self.policy, batch)
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
         passes = pass_at_k(samples, deciding_reward(self.reward, self.pass_by, samples))
-        return means | response_metrics(samples) | passes | label_metrics(samples, self.labels)
-
-    def sequence_log_probs(self, rows: Sequences) -> Tensor:
-        """`[N]`: each row's summed log-prob, at temperature 1."""
-
-        def divide(rows: Sequences) -> list[Sequences]:
-            return [piece for part in self.micro_batches(rows) for piece in part.split(ROWS_PER_CALL)]
-
-        def log_probs(piece: Sequences) -> dict[str, Tensor]:
-            return {"log_probs": self.policy.token_stats(piece, self.policy(piece)).log_probs}
-
-        return in_pieces(rows, divide, log_probs)["log_probs"].sum(1)
+        return means | response_metrics(samples) | passes | label_metrics(samples)
 
     def as_prompts(self, prompts: Sequence[Row], new_tokens: Sampling | None = None) -> Prompts:
         """Tokenise strings, chats or rows, checking that each leaves room for its response."""
-        rows = tokenise(self.codec, prompts, prompt_is_optional=bool(self.episode_rules.factories))
+        rows = tokenise(self.codec, prompts, prompt_is_optional=bool(self.source.rules.factories))
         if new_tokens is not None:
             needs = self.needs()
             for origin, length in zip(rows.origins, rows.sizes.tolist(), strict=True):
@@ -310,15 +218,12 @@ class GenerativeAlgorithm(Algorithm):
         `prompt` and other columns. With an environment or tools, the response is the whole episode as text.
         `torch.manual_seed` makes the result repeatable.
         """
-        return self._generate(prompts, self.guide(), sampling)
-
-    def _generate(self, prompts: Sequence[Row], guide: Guide | None, changes: dict[str, Any]) -> list[str]:
-        sampling = _as_sampling(changes.pop("sampling", None), self.eval_sampling).changed(**changes)
+        settings = _as_sampling(sampling.pop("sampling", None), self.eval_sampling).changed(**sampling)
         seed = (int(torch.randint(2**62, ())),)
         return [
             sample["response"]
-            for piece in self.as_prompts(prompts, sampling).split(ROWS_PER_CALL)
-            for sample in self.respond(piece, sampling, 1, seed, guide, rewarded=False)[1]
+            for piece in self.as_prompts(prompts, settings).split(ROWS_PER_CALL)
+            for sample in self.source.play(piece, settings, 1, seed, scored=False).samples
         ]
 
     @torch.no_grad()
@@ -334,7 +239,7 @@ class GenerativeAlgorithm(Algorithm):
             require(not self.policy.overflows(*lengths), f"{origin} and its completion overflow the model's context.")
         result, nonempty = torch.zeros(len(rows), device=self.policy.device), rows.mask.any(1)
         if nonempty.any():
-            result[nonempty] = self.sequence_log_probs(rows.select(nonempty))
+            result[nonempty] = sequence_log_probs(self.policy, rows.select(nonempty), self.micro_batches)
         return result
 
 

@@ -4,6 +4,7 @@ Unlike the paper, KL is exact by default; `kl_estimator="k3"` gives the publishe
 the ratio. As published, a token does not answer for the KL of later positions.
 """
 
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from lit_rl.models.load import Source
 from lit_rl.objectives import clipped_policy_loss, group_advantages, sequence_ratio
 from lit_rl.rewards.base import Rewards
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
+from lit_rl.training.losses import sum_over_tokens
 from lit_rl.types import OnlineBatch, Rollout
 
 
@@ -54,10 +56,6 @@ class GRPO(OnlineAlgorithm):
         if self.updates_once:
             warn_if_idle(ONE_UPDATE, clip_high=clip_high is not None, ratio=ratio != "token")
 
-    @property
-    def loss_by_token(self) -> bool:
-        return type(self).loss is GRPO.loss and self.ratio == "token"
-
     def advantages(self, rollout: Rollout) -> Tensor:
         return group_advantages(rollout.rewards, rollout.scored, rollout.group_size, self.scale_rewards)
 
@@ -70,10 +68,11 @@ class GRPO(OnlineAlgorithm):
             ratio = sequence_ratio(batch.log_probs, batch.old_log_probs, batch.mask)
         return ratio, batch.advantages, self.clip, self.clip_high
 
+    @partial(sum_over_tokens, when=lambda self: self.ratio == "token")
     def loss(self, batch: OnlineBatch) -> Tensor:
         losses = clipped_policy_loss(*self.clipping(batch)) + self.kl_coef * batch.kl
         if self.average == "token":
             return batch.token_mean(losses)
         if self.average == "constant":
-            return batch.sequence_mean(losses) / self.episode_rules.most_actions(self.sampling.max_new_tokens)
+            return batch.sequence_mean(losses) / self.source.rules.most_actions(self.sampling.max_new_tokens)
         return batch.sequence_mean(losses / batch.mask.sum(1, keepdim=True).clamp(min=1))

@@ -6,7 +6,9 @@ is factored through the token embeddings (see `QHead`).
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,9 +24,12 @@ from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.responses import Guide
+from lit_rl.training.evaluation import Evaluation
 from lit_rl.training.metrics import response_metrics
-from lit_rl.training.step import Update
-from lit_rl.types import MicroBatch, Prompts, Sample, Sequences
+from lit_rl.training.needs import Findings
+from lit_rl.training.step import Plan
+from lit_rl.training.updates import Update
+from lit_rl.types import Batch, Completions, MicroBatch, Prompts, Sample, Sequences
 
 
 class ILQL(GenerativeAlgorithm):
@@ -52,6 +57,7 @@ class ILQL(GenerativeAlgorithm):
 
     view = "scored"
     default_lr = 1e-4
+    samples_itself = True
     logit_mask: Tensor | None
 
     def __init__(
@@ -97,17 +103,16 @@ class ILQL(GenerativeAlgorithm):
         self.to(self.policy.device)
 
     @property
-    def samples_in_validation(self) -> bool:
-        return True
-
-    @property
     def _embeddings(self) -> Tensor:
         return self.policy.core.get_output_embeddings().weight
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
+    def adopt(self, findings: Findings, stage: str) -> None:
+        super().adopt(findings, stage)
         if self.logit_mask is None:
-            self._use_mask(getattr(getattr(self.trainer, "datamodule", None), "logit_mask", None))
+            self._use_mask(findings.logit_mask)
+
+    def plan(self, batch: Batch) -> Plan:
+        return replace(super().plan(batch), after_update=self._move_targets)
 
     def forward_pass(self, rows: Sequences, update: Update) -> MicroBatch:
         if self.lm_weight or not torch.is_grad_enabled():
@@ -134,7 +139,7 @@ class ILQL(GenerativeAlgorithm):
         return means["q"] + means["v"] + self.cql_weight * means["cql"] + self.lm_weight * means["lm"]
 
     @torch.no_grad()
-    def after_update(self) -> None:
+    def _move_targets(self) -> None:
         self.updates_done += 1
         if self.updates_done % self.target_interval == 0:
             for target, online in zip(self.target_heads.parameters(), self.q_heads.parameters(), strict=True):
@@ -157,17 +162,31 @@ class ILQL(GenerativeAlgorithm):
 
         return steer
 
-    @torch.no_grad()
+    def sample(
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[Sequence[int]], guide: Guide | None = None
+    ) -> Completions:
+        return super().sample(prompts, sampling, seeds, guide or self.guide())
+
+    @contextmanager
+    def _guided_by(self, guidance: float | None) -> Iterator[None]:
+        usual, self.guidance = self.guidance, self.guidance if guidance is None else guidance
+        try:
+            yield
+        finally:
+            self.guidance = usual
+
     def generate(self, prompts: Sequence[Row], guidance: float | None = None, **sampling: Any) -> list[str]:
         """One response per prompt, at this `guidance`. Other keywords change fields of `eval_sampling`."""
-        return self._generate(prompts, self.guide(guidance), sampling)
+        with self._guided_by(guidance):
+            return super().generate(prompts, **sampling)
 
-    def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
-        return [
-            sample | {"guidance": beta}
-            for beta in self.eval_guidance
-            for sample in self.respond_to_evaluate(prompts, self.guide(beta)).samples
-        ]
+    def evaluate(self, batch: Batch) -> Evaluation:
+        result = super().evaluate(batch)
+        for beta in self.eval_guidance:
+            with self._guided_by(beta):
+                samples = self.source.for_evaluation(batch.prompts).samples if batch.prompts else []
+            result.samples += [sample | {"guidance": beta} for sample in samples]
+        return result
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
         metrics = super().summarise(means, [s for s in samples if s.get("guidance") in (None, self.guidance)])

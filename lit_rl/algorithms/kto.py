@@ -3,20 +3,19 @@
 Its baseline z is taken over the whole batch, so that ranks and micro-batches change nothing.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_rl.algorithms.base import Evaluation
 from lit_rl.algorithms.generative import GenerativeAlgorithm
 from lit_rl.errors import require_positive
 from lit_rl.models.load import Source
 from lit_rl.objectives import kto_loss
 from lit_rl.rewards.base import Rewards
+from lit_rl.training.evaluation import Evaluation
 from lit_rl.training.needs import Findings
-from lit_rl.training.step import Update
+from lit_rl.training.step import Plan
 from lit_rl.training.unpaired import check_balance, mismatched_mean
 from lit_rl.types import Batch, MicroBatch, Sequences
 
@@ -57,13 +56,13 @@ class KTO(GenerativeAlgorithm):
         if stage == "fit" and findings.mean_score is not None:
             check_balance(findings.mean_score, self.desirable_weight, self.undesirable_weight)
 
-    def plan(self, batch: Batch) -> Iterable[Update]:
-        self.z = max(mismatched_mean(self, batch.rows, self._log_ratios), 0.0)
+    def plan(self, batch: Batch) -> Plan:
+        self.z = max(mismatched_mean(self, self.policy, batch.rows, self._log_ratios), 0.0)
         return super().plan(batch)
 
     def evaluate(self, batch: Batch) -> Evaluation:
         if self.reference is not None:  # An export may not know its own.
-            self.z = max(mismatched_mean(self, batch.rows, self._log_ratios), 0.0)
+            self.z = max(mismatched_mean(self, self.policy, batch.rows, self._log_ratios), 0.0)
         return super().evaluate(batch)
 
     def loss(self, batch: MicroBatch) -> Tensor:
@@ -78,6 +77,7 @@ class KTO(GenerativeAlgorithm):
     def _log_ratios(self, rows: Sequences, log_probs: Tensor | None = None) -> Tensor:
         """`[n]`: log policy / reference of each completion."""
         log_probs = self.policy.token_stats(rows, self.policy(rows)).log_probs if log_probs is None else log_probs
+        assert self.reference is not None
         with torch.no_grad():
             ref_log_probs = self.reference.token_stats(rows, self.reference(rows)).log_probs
         return (log_probs - ref_log_probs).sum(1)

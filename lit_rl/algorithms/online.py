@@ -5,38 +5,35 @@ sampling temperature. Each rank samples its own prompts; the small parts of the 
 so that advantages, baselines and metrics see the global batch without any code for it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from lit_rl.algorithms.generative import GenerativeAlgorithm
-from lit_rl.engines.correction import corrected, correction_metrics
-from lit_rl.engines.supply import Supply
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
 from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Source
+from lit_rl.models.policy import Policy
 from lit_rl.models.reference import load_reference
 from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, later_kl, sampled_kl
 from lit_rl.rewards.base import Rewards
-from lit_rl.rollouts.divergence import with_kl
-from lit_rl.rollouts.engine import Engine
 from lit_rl.rollouts.prompts import Row
 from lit_rl.rollouts.refusals import Environments, check_chat, make_rules
-from lit_rl.sampling import Sampling
-from lit_rl.sampling.sampler import Sampler
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
-from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
+from lit_rl.training.divergence import with_kl
+from lit_rl.training.evaluation import Evaluation
+from lit_rl.training.losses import early_loss, sum_over_tokens
 from lit_rl.training.metrics import samples_of, training_metrics
-from lit_rl.training.step import Update
-from lit_rl.training.updates import updates_of
+from lit_rl.training.needs import batches_of, findings_of
+from lit_rl.training.step import Plan
+from lit_rl.training.updates import Update, updates_of
 from lit_rl.training.verdicts import with_batch_verdicts
-from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout, Sample
+from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout
 
-CALLS_PER_ATTEMPT = 2**16  # keeps the seeds of dynamic sampling's attempts apart
+if TYPE_CHECKING:  # A run without an engine does not import it.
+    from lit_rl.rollouts.engine import Engine
 
 
 class OnlineAlgorithm(GenerativeAlgorithm):
@@ -73,7 +70,9 @@ class OnlineAlgorithm(GenerativeAlgorithm):
 
     view = "prompts"
     whole_groups = False
+    samples_itself = True
     needs_reward: ClassVar[bool] = True
+    keeps_states: ClassVar[bool] = False  # whether `rollout` wants the sampler's hidden states, as PPO's values do
 
     def __init__(
         self,
@@ -97,7 +96,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         kl_horizon: int = 10_000,
         kl_estimator: Literal["exact", "k1", "k3"] = "exact",
         max_update_kl: float | None = None,
-        engine: Engine | None = None,
+        engine: "Engine | None" = None,
         max_lag: int = 0,
         importance_cap: float = 2.0,
         **kwargs: Any,
@@ -110,13 +109,14 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         require_positive(clip=clip, kl_target=kl_target, kl_horizon=kl_horizon, max_update_kl=max_update_kl)
         require_at_least(0, max_lag=max_lag)
         require_at_least(1, importance_cap=importance_cap)
-        require(isinstance(engine, Engine | None), "`engine` must be an Engine, such as VLLM('http://localhost:8000').")
+        is_engine = engine is None or hasattr(engine, "replicas")
+        require(is_engine, "`engine` must be an Engine, such as VLLM('http://localhost:8000').")
         require_choice("kl_estimator", kl_estimator, ("exact", "k1", "k3"))
         require(kl_coef or kl_target is None, "kl_target adapts kl_coef, which cannot grow from 0. Raise kl_coef.")
         rules = make_rules(environment, environment_factory, tools, tool_timeout, max_turns, max_episode_tokens)
         super().__init__(policy, reward, **kwargs)
         self.reference = load_reference(reference, self.policy, self.tokenizer, None, self.hparams["trust_remote_code"])
-        self.episode_rules, self.codec = rules, self.codec.framed(tools=rules.tools.schemas)
+        self.source.rules, self.codec = rules, self.codec.framed(tools=rules.tools.schemas)
         require(
             not (rules.interactive and self.policy.has_encoder),
             "Episodes append to one sequence of tokens, which an encoder-decoder model cannot do. Use a decoder-only "
@@ -136,7 +136,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         self.kl_coef, self.kl_target, self.kl_horizon = kl_coef, kl_target, kl_horizon
         self.kl_estimator = kl_estimator
         self.engine, self.max_lag, self.importance_cap = engine, max_lag, importance_cap
-        self.supply: Supply | None = None  # during a fit with an engine or with lag
+        self.updates_once = update_epochs == updates_per_epoch == 1
         self.dynamic_sampling = 10 if dynamic_sampling is True else int(dynamic_sampling)
         if self.updates_once:
             warn_if_idle(ONE_UPDATE, clip=clip != 0.2, max_update_kl=max_update_kl is not None)
@@ -144,71 +144,45 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             warn_if_idle("kl_coef is 0", kl_estimator=kl_estimator != "exact")
         if not rules.interactive:
             warn_if_idle("there is no environment and there are no tools", max_turns=max_turns != 16)
-        self._ledger = Ledger()
 
     @property
     def needs_reference(self) -> bool:
         return self.kl_coef > 0
 
-    @property
-    def updates_once(self) -> bool:
-        return self.update_epochs == self.updates_per_epoch == 1
-
-    @property
-    def samples_in_validation(self) -> bool:
-        return True
-
-    @property
-    def loss_by_token(self) -> bool:
-        return type(self).loss is OnlineAlgorithm.loss
-
-    @property
-    def rollout_reads_states(self) -> bool:
-        """A subclass's `rollout` may want the sampler's hidden states, as PPO's does for its values."""
-        return type(self).rollout is not OnlineAlgorithm.rollout
-
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit":
-            has_reward = any(part.weight for part in self.reward.parts.values()) or self.episode_rules.factories
-            may_reward_itself = not type(self).rollout.__module__.startswith("lit_rl.")
-            require(
-                has_reward or may_reward_itself or not self.needs_reward,
-                f"{type(self).__name__} needs a `reward` whose weight is not 0, or an `environment`, to learn from.",
-            )
-            data = getattr(self.trainer, "datamodule", None)
-            require(
-                not self.dynamic_sampling or hasattr(data, "spare_batch"),
-                "dynamic_sampling needs further prompts. Pass a TextDataModule to fit().",
-            )
-            rows = getattr(data, "batch_size", None)
-            samples = (rows or self.updates_per_epoch) * self.trainer.world_size * self.group_size
-            require(
-                self.updates_per_epoch <= samples,
-                f"updates_per_epoch is {self.updates_per_epoch}, but a rollout has only {samples} samples. "
-                "Lower it, or raise batch_size or group_size.",
-            )
-            # A subclass that overrides `sample` may keep some other `engine` of its own.
-            self.supply = Supply(self) if isinstance(self.engine, Engine) or self.max_lag else None
+        if stage != "fit":
+            return
+        batches = (
+            batches_of(self.trainer) if self.dynamic_sampling or self.max_lag else findings_of(self.trainer).batches
+        )
+        samples = (
+            (batches.batch_size if batches else self.updates_per_epoch) * self.trainer.world_size * self.group_size
+        )
+        require(
+            self.updates_per_epoch <= samples,
+            f"updates_per_epoch is {self.updates_per_epoch}, but a rollout has only {samples} samples. "
+            "Lower it, or raise batch_size or group_size.",
+        )
+        if self.engine or self.max_lag:
+            from lit_rl.engines.supply import Supply
 
-    @property
-    def active_sampler(self) -> Sampler:
-        return (self.supply and self.supply.sampler()) or super().active_sampler
+            self.source = Supply(self.source, self.engine, self.max_lag, self.importance_cap)
 
-    def timed(self, phase: str) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.supply.timed(phase) if self.supply and self.supply.is_ahead else super().timed(phase)
-
-    def plan(self, batch: Batch) -> Iterable[Update]:
+    def plan(self, batch: Batch) -> Plan:
         """From a batch of prompts to its updates. The shared step runs `forward_pass` and `loss` on each."""
-        if self.supply:
-            self.supply.begin_step(batch)
-        rollouts = self._collect(batch, attempt=0)
-        if self.dynamic_sampling:
-            rollouts = without_flat_groups(rollouts, self._further_rollouts(), self.group_size)
-        self._note(rollouts)
+        rollouts = self.source.gather(batch, self.rollout, self.dynamic_sampling, self.needs_reference)
+        self.samples = rollouts.samples
+        metrics = training_metrics(self.samples, rollouts.whole, self.group_size) | rollouts.metrics
+        metrics["kl_coef"] = self.kl_coef
         rollouts = with_batch_verdicts(rollouts)
-        if (whole := rollouts.whole) is None:
-            return [Update(None, tokens=0, sequences=0)]
+        if (whole := rollouts.whole) is None:  # A subclass's `rollout` has kept no row.
+            return Plan([Update(None, tokens=0, sequences=0)], metrics)
+        has_reward = any(part.weight for part in self.reward.parts.values()) or self.source.rules.factories
+        require(
+            has_reward or not self.needs_reward or whole.scored.any(),  # A subclass's `rollout` may give rewards.
+            f"{type(self).__name__} needs a `reward` whose weight is not 0, or an `environment`, to learn from.",
+        )
         advantages = torch.as_tensor(self.advantages(whole), device=self.device)
         require(
             advantages.shape in (whole.rewards.shape, whole.mask.shape),
@@ -218,26 +192,19 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         # A response that no reward scored has no advantage, and nor has a token that is not an action.
         advantages = torch.where(whole.scored[:, None], advantages.reshape(len(whole), -1), 0)
         advantages = torch.where(whole.mask, self.token_advantages(advantages, whole), 0)
-        seed = self.seed, self.global_step
-        return updates_of(rollouts, advantages, self.update_epochs, self.updates_per_epoch, seed)
+        seed, limit = (self.seed, self.global_step), self.max_update_kl
+        updates = updates_of(rollouts, advantages, self.update_epochs, self.updates_per_epoch, seed)
+        return Plan(updates, metrics, accepts=lambda found: limit is None or found.get("update_kl", 0) <= limit)
 
     @torch.no_grad()
     def rollout(self, prompts: Prompts | Sequence[Row]) -> Rollout:
         """Sample and score `group_size` episodes for each of this rank's prompts, and measure their KL."""
         prompts = prompts if isinstance(prompts, Prompts) else self.as_prompts(prompts, self.sampling)
-        self._ledger.calls += 1  # A subclass that calls this again within a step gets new samples.
-        seed = self.rollout_seed(self.global_step, self._ledger.calls)
-        fits = self._states_fit(len(prompts) * self.group_size, self.sampling)
+        self.keep_reference()
+        fits = self.source.states_fit(len(prompts) * self.group_size, self.sampling)
         has_exact_kl = self.needs_reference and self.kl_estimator == "exact"
-        states = fits and (has_exact_kl or self.rollout_reads_states)
-        if self.supply:
-            rollout = self.supply.collect(prompts, seed, states=states)
-        else:
-            rollout, _ = self.respond(prompts, self.sampling, self.group_size, seed, states=states)
-        return self._ledger.enter(self._with_kl(rollout, self.kl_estimator, keep=fits), self.needs_reference)
-
-    def rollout_seed(self, step: int, call: int) -> tuple[int, ...]:
-        return self.seed + self.earlier_fits, step, call
+        rollout = self.source.for_training(prompts, states=fits and (has_exact_kl or self.keeps_states))
+        return self.source.ledger.enter(with_kl(rollout, self, self.kl_estimator, keep=fits), self.needs_reference)
 
     def advantages(self, rollout: Rollout) -> Tensor:
         """`[N]` or `[N, T]`, for the rollout of all ranks together."""
@@ -247,16 +214,16 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         """Charge each token for the KL of the positions after it, which makes the gradient exact."""
         return advantages - self.kl_coef * later_kl(rollout.kl, rollout.mask)
 
-    def reference_states(self, rows: Rollout) -> Tensor:
+    def reference_states(self, reference: Policy, rows: Rollout) -> Tensor:
         """`[M, d]`: the reference's state before each action."""
-        return self.reference(rows)
+        return reference(rows)
 
     def forward_pass(self, rows: Rollout, update: Update) -> OnlineBatch:  # type: ignore[override]
         """Run the policy on one micro-batch, with gradient, and gather all that `loss` may want."""
-        hidden, reference = self.policy(rows), None
+        hidden, reference, kept = self.policy(rows), None, rows.ref_hidden
         if self.reference is not None and rows.ref_log_probs is None:  # Exact KL needs the reference's states.
             with torch.no_grad():
-                ref_hidden = self.reference_states(rows) if rows.ref_hidden is None else rows.ref_hidden[rows.mask]
+                ref_hidden = self.reference_states(self.reference, rows) if kept is None else kept[rows.mask]
             reference = self.reference.head, ref_hidden
 
         def batch_of(stats: TokenStats) -> OnlineBatch:
@@ -264,10 +231,11 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             batch = OnlineBatch(rows=rows, mask=rows.mask, hidden=hidden, **known, **stats._asdict(), **update.totals)
             if rows.ref_log_probs is not None:  # A sampled KL gets its gradient through the ratio.
                 batch.kl = batch.ratio * sampled_kl(batch.log_probs, rows.ref_log_probs, self.kl_estimator)
-            return corrected(batch, self.importance_cap)
+            return self.source.corrected(batch)
 
-        temperature = self.sampling.temperature
-        batch = self.through_head(rows, hidden, batch_of, temperature=temperature, reference=reference, entropy=True)
+        # The head turns hidden states into log-probs, entropy and KL, a few tokens at a time.
+        temperature, loss = self.sampling.temperature, early_loss(self, batch_of)
+        batch = batch_of(self.policy.token_stats(rows, hidden, temperature, reference, entropy=True, loss=loss))
         if update.first:
             batch.log("sampler_gap", batch.token_mean((batch.log_probs - batch.old_log_probs).abs()))
             batch.log("entropy", batch.token_mean(batch.entropy))
@@ -280,68 +248,31 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         """The ratios that the loss clips, their advantages, and how far they may fall below and rise above 1."""
         return batch.ratio, batch.advantages, self.clip, self.clip
 
+    @sum_over_tokens
     def loss(self, batch: OnlineBatch) -> Tensor:
         """One micro-batch's share of the loss. Average with its `token_mean` or `sequence_mean`."""
         return batch.sequence_mean(clipped_policy_loss(*self.clipping(batch)) + self.kl_coef * batch.kl)
 
-    def should_apply(self, update: Update, metrics: dict[str, float]) -> bool:
-        return self.max_update_kl is None or update.first or metrics["update_kl"] <= self.max_update_kl
-
-    def finish_batch(self) -> dict[str, float]:
-        metrics = {"kl_coef": self.kl_coef}
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
         if self.kl_target is not None and self.samples:
-            kl, seen = self.batch_metrics["kl"], len(self.samples)
+            kl, seen = self.latest_metrics["train/kl"], len(self.samples)
             self.kl_coef = adapt_kl_coef(self.kl_coef, kl, self.kl_target, seen, self.kl_horizon)
-        return metrics
 
-    def evaluation_samples(self, prompts: Prompts) -> list[Sample]:
-        fits = self._states_fit(len(prompts) * self.eval_samples, self.eval_sampling)
-        rollout = self.respond_to_evaluate(prompts, None, states=fits and self.needs_reference)
-        return samples_of(self._with_kl(rollout, "exact", keep=False), self.reference is not None)
+    def evaluate(self, batch: Batch) -> Evaluation:
+        result = super().evaluate(batch)
+        if batch.prompts:
+            fits = self.source.states_fit(len(batch.prompts) * self.eval_samples, self.eval_sampling)
+            rollout = self.source.for_evaluation(batch.prompts, states=fits and self.needs_reference)
+            result.samples[:0] = samples_of(with_kl(rollout, self, "exact", keep=False), self.reference is not None)
+        return result
 
     def saved_state(self) -> dict[str, Any]:
         state = super().saved_state() | ({"kl_coef": self.kl_coef} if self.kl_target else {})
-        return state | self.episode_rules.describe()
+        return state | self.source.rules.describe()
 
     def restore_state(self, state: dict[str, Any]) -> None:
         super().restore_state(state)
-        self.episode_rules.warn_if_lacking(state)
+        self.source.rules.warn_if_lacking(state)
         if self.kl_target:
             self.kl_coef = state.get("kl_coef", self.kl_coef)
-
-    def _states_fit(self, rows: int, sampling: Sampling) -> bool:
-        """Whether to keep a rollout's hidden states, rather than compute them again for each micro-batch.
-
-        A gradient pass holds at least one state per token in each layer, so up to that size they add nothing to
-        what a micro-batch needs anyway.
-        """
-        layers = getattr(self.policy.core.config.get_text_config(decoder=True), "num_hidden_layers", 1)
-        tokens = rows * self.episode_rules.most_actions(sampling.max_new_tokens)
-        limits = (rows, self.micro_batch_size), (tokens, self.micro_batch_tokens)
-        return all(limit is None or size <= limit * layers for size, limit in limits)
-
-    def _with_kl(self, rollout: Rollout, estimator: str, keep: bool) -> Rollout:
-        self.keep_reference()
-        if self.reference is None:
-            return rollout
-        with self.timed("reference"):
-            settings = self.sampling.temperature, estimator, keep, self.reference_states
-            return with_kl(rollout, self.policy, self.reference, self.micro_batches, *settings)
-
-    def _collect(self, batch: Batch, attempt: int) -> GlobalRollout:
-        """Every rank's `rollout` of its share of a batch."""
-        self._ledger.calls = attempt * CALLS_PER_ATTEMPT
-        roll = partial(self.rollout, batch.prompts) if batch.prompts else lambda: None
-        return gather_rollouts(self.trainer, lambda: self._ledger.collect(roll, self.needs_reference))
-
-    def _further_rollouts(self) -> Iterator[GlobalRollout]:
-        """For dynamic sampling, which takes only as many as it needs."""
-        data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-        for spare in range(self.dynamic_sampling):
-            yield self._collect(data.spare_batch(self.global_step, spare).to(self.device), attempt=spare + 1)
-
-    def _note(self, rollouts: GlobalRollout) -> None:
-        """Keep the samples and their metrics for the callbacks and the loggers."""
-        self.samples = rollouts.samples
-        self.batch_metrics = training_metrics(self.samples, rollouts.whole, self.group_size)
-        self.batch_metrics |= correction_metrics(rollouts.whole, self.importance_cap)

@@ -20,9 +20,9 @@ from lit_rl.models.load import Source
 from lit_rl.models.value_heads import ValueHead
 from lit_rl.objectives import at_next_action, clipped_policy_loss, clipped_value_loss, gae, whiten
 from lit_rl.rewards.base import Rewards
-from lit_rl.rollouts.divergence import in_pieces, states_of
 from lit_rl.rollouts.prompts import Row
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
+from lit_rl.training.divergence import in_pieces, states_of
 from lit_rl.types import OnlineBatch, Prompts, Rollout
 
 
@@ -41,6 +41,8 @@ class PPO(OnlineAlgorithm):
         whiten_advantages: Give the global batch's advantages mean 0 and variance 1.
         head_lr: The value head's learning rate; by default `lr`.
     """
+
+    keeps_states = True
 
     def __init__(
         self,

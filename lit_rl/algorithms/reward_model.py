@@ -15,8 +15,10 @@ from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve
 from lit_rl.models.scorer import Reading, Reads, Reply, Scorer, agree_on_padding
 from lit_rl.objectives import bradley_terry_loss
 from lit_rl.runs.manifest import inherited
+from lit_rl.training.evaluation import Evaluation, losses_of
+from lit_rl.training.lightning_habits import running_fit
 from lit_rl.training.needs import Findings, ScorerNeeds
-from lit_rl.training.step import Update
+from lit_rl.training.updates import Update
 from lit_rl.types import Batch, Prompt, Sample, ScoredBatch, Texts
 
 
@@ -77,7 +79,7 @@ class RewardModel(Algorithm):
         self.backbone = Scorer(loaded, self.tokenizer, reading, precision, activation_checkpointing)
 
     def needs(self) -> ScorerNeeds:
-        return ScorerNeeds(reader=self.backbone.reader)
+        return ScorerNeeds(reader=self.backbone.reader, earlier_fits=self.earlier_fits)
 
     def adopt(self, findings: Findings, stage: str) -> None:
         if (found := findings.kind) is None:
@@ -108,7 +110,10 @@ class RewardModel(Algorithm):
             return batch.sequence_mean(F.binary_cross_entropy_with_logits(scores, targets, reduction="none"))
         return batch.sequence_mean((scores - targets).square())
 
-    def describe(self, batch: ScoredBatch) -> list[Sample]:
+    def evaluate(self, batch: Batch) -> Evaluation:
+        return losses_of(self, batch.rows, self.loss_unit, self._describe)
+
+    def _describe(self, batch: ScoredBatch) -> list[Sample]:
         scores = batch.scores.sigmoid() if self.backbone.reading.sigmoid else batch.scores
         columns = (batch.rows.prompts, batch.rows.replies, scores.tolist(), batch.rows.extras["scores"].tolist())
         return [
@@ -123,7 +128,7 @@ class RewardModel(Algorithm):
         return [
             {name: sample[name] for name in ("prompt", "response", "reward")} | {"origin": origin}
             for piece in scored
-            for sample, origin in zip(self.describe(piece), piece.rows.origins, strict=True)
+            for sample, origin in zip(self._describe(piece), piece.rows.origins, strict=True)
         ]
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
@@ -157,6 +162,6 @@ class RewardModel(Algorithm):
 
     def restore_state(self, state: dict[str, Any]) -> None:
         super().restore_state(state)
-        if not self._fitting:  # In a fit, the data has already settled these.
+        if not running_fit(self):  # In a fit, the data has already settled these.
             self.objective = self._kept_objective = state["objective"] or self.objective
             self.backbone.reading = self.backbone.reading.restored(state)

@@ -52,21 +52,19 @@ class RLOO(OnlineAlgorithm):
         super().__init__(policy, reward, group_size=group_size, **kwargs)
         self.prefix_stride, self.prefix_decay = prefix_stride, prefix_decay
         require(
-            prefix_stride is None or not (self.episode_rules.interactive or self.max_lag),
+            prefix_stride is None or not (self.source.rules.interactive or self.max_lag),
             "prefix_stride cannot be combined with an `environment`, `tools` or max_lag. Remove one of them.",
         )
         if prefix_stride is None:
             warn_if_idle("prefix_stride is not set", prefix_decay=prefix_decay != 0.4)
 
-    @property
-    def rollout_reads_states(self) -> bool:
-        return type(self).rollout is not RLOO.rollout
-
     def rollout(self, prompts: Prompts | Sequence[Row]) -> Rollout:
         rollout = super().rollout(prompts)
         if self.prefix_stride:
-            with self.timed("reward"):
-                scores = score_prefixes(rollout, self.reward, self.codec, self.sampling, self.prefix_stride)
+            with self.clock("reward"):
+                scores = score_prefixes(
+                    rollout, self.source.reward(self.global_step), self.codec, self.sampling, self.prefix_stride
+                )
             # Rollouts of other widths are padded with zeros, so the mark of a score is kept apart from it.
             rollout.extras |= {"prefix_scores": scores.nan_to_num(), "has_prefix_score": ~scores.isnan()}
         return rollout

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from lit_rl.algorithms.generative import GenerativeAlgorithm
+from lit_rl.training.losses import sum_over_tokens
 from lit_rl.types import MicroBatch, Sample
 
 
@@ -14,10 +15,7 @@ class SFT(GenerativeAlgorithm):
     view = "demonstrations"
     default_lr = 2e-5
 
-    @property
-    def loss_by_token(self) -> bool:
-        return type(self).loss is SFT.loss
-
+    @sum_over_tokens
     def loss(self, batch: MicroBatch) -> Tensor:
         return -batch.token_mean(batch.log_probs)
 

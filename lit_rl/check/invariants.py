@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from lit_rl import DPO, GRPO, PPO, SFT, Rollout, Sampling
+from lit_rl.algorithms import Algorithm
 from lit_rl.check import subjects
 from lit_rl.check.subjects import EOS, random_ids, reward, text
 
@@ -37,7 +38,7 @@ class Case:
         settings = {"optimizer": partial(torch.optim.SGD, lr=LR, momentum=0.9)} | settings
         return algorithm(model or self.model(), tokenizer=subjects.number_tokenizer(VOCABULARY), **settings)
 
-    def fit(self, module: Any, rows: list[Any], **options: Any) -> Any:
+    def fit(self, module: Algorithm, rows: list[Any], **options: Any) -> Any:
         subjects.fit(module, rows, self.device, precision=self.precision, **options)
         return module.to(self.device)
 

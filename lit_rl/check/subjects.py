@@ -9,6 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.datamodules import TextDataModule
 
 PAD, EOS = 0, 1
@@ -60,7 +61,7 @@ def reward(completion_ids: Sequence[Sequence[int]]) -> list[float]:
 
 
 def fit(
-    module: Any, rows: list[Any], device: torch.device, steps: int = 1, resume: str | None = None, **options: Any
+    module: Algorithm, rows: list[Any], device: torch.device, steps: int = 1, resume: str | None = None, **options: Any
 ) -> None:
     """Train with all of `rows` in every batch."""
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)

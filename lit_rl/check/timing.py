@@ -57,9 +57,9 @@ def ours(work: Work, model: Any, prompts: list[list[int]], mixed: bool, tick: Ca
         kl_coef=KL_COEF,
         kl_estimator="k3",
         lr=LR,
+        cuda_graphs=graphs,
         micro_batch_size=MICRO_BATCH,
     )
-    module.active_sampler.cuda_graphs = graphs
     clock = LambdaCallback(on_train_batch_end=lambda *_: tick())
     options: Any = {"precision": "bf16-mixed" if mixed else "32-true", "callbacks": [clock]}
     subjects.fit(module, [subjects.text(ids) for ids in prompts], model.device, STEPS, **options)

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lit_rl.algorithms import GenerativeAlgorithm
 from lit_rl.cli.app import App
 from lit_rl.cli.output import check_output, is_table, write_output
 from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
@@ -90,7 +91,7 @@ class Predict(App):
         if config["output"]:
             show(f"Wrote {len(rows)} rows to {config['output']}")
 
-    def _set_sampling(self, module: Any, columns: list[str]) -> None:
+    def _set_sampling(self, module: GenerativeAlgorithm, columns: list[str]) -> None:
         count = module.eval_samples = self.config["candidates"]
         sampling = module.eval_sampling = module.eval_sampling.changed(**self.config["sampling"])
         require(
@@ -105,11 +106,11 @@ class Predict(App):
             )
             rank_zero_warn(f"{lack}, so it is left out.")
             module.reward.parts.pop(name, None)
-        scores = module.reward or module.episode_rules.factories
+        scores = module.reward or module.source.rules.factories
         for flag in ("best", "pairs"):
             require(scores or not self.config[flag], f"--{flag} needs a reward to choose by. Give --model.reward.")
         require(
-            not (self.config["pairs"] and module.episode_rules.interactive),
+            not (self.config["pairs"] and module.source.rules.interactive),
             "A pair holds two single replies, so --pairs cannot be made of episodes with an environment or tools.",
         )
 

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.cli import LightningArgumentParser
 from rich.text import Text
 
+from lit_rl.algorithms import OnlineAlgorithm
 from lit_rl.cli.app import App
 from lit_rl.datamodules.serving.loader import Loader, Position
 from lit_rl.datamodules.serving.store import Split
@@ -85,7 +86,7 @@ def _describe(name: str, split: Split, training_rows: set[int] | None) -> list[A
 
 
 @torch.no_grad()
-def _show_rollout(module: Any, prompts: Any) -> None:
+def _show_rollout(module: OnlineAlgorithm, prompts: Any) -> None:
     rollout = module.rollout(prompts)
     names = list(rollout.samples[0]["rewards"])
     rows = [
@@ -94,7 +95,7 @@ def _show_rollout(module: Any, prompts: Any) -> None:
         for sample in rollout.samples
     ]
     show_table("\nOne rollout", ["Prompt", "Response", "Finished", "Reward", *names], rows)
-    if module.episode_rules.interactive:
+    if module.source.rules.interactive:
         first = rollout.select(slice(1)).trimmed()
         record = {
             "ids": first.prompt_lists()[0],

@@ -4,6 +4,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_rl.algorithms.base import Algorithm
 from lit_rl.runs.folder import CONFIG, EXPORT, replacing, writing
 from lit_rl.runs.manifest import FORMAT_VERSION
 from lit_rl.runs.owner import RunFolder
@@ -18,23 +19,23 @@ class ConfigAndExport(Callback):
     def __init__(self, config: str) -> None:
         self.config = config
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Algorithm, stage: str) -> None:
         folder = RunFolder.of(trainer)
         folder.claim(trainer, *[CONFIG] * _is_ours(folder.path / CONFIG))
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         folder = RunFolder.of(trainer)
         if folder.resumed_at is None:
             on_first_rank(trainer, lambda: self._write_config(folder.path / CONFIG))
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Algorithm, *args: Any, **kwargs: Any) -> None:
         folder = RunFolder.of(trainer)
         if folder.resumed_at == trainer.global_step - 1:  # Only now are a resumed run's new settings true of it.
             on_first_rank(trainer, lambda: self._write_config(folder.path / CONFIG))
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # This, unlike max_steps, makes Lightning validate before it ends.
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         folder = Path(trainer.default_root_dir, EXPORT)
         pl_module.export(folder)
         rank_zero_info(f"Exported to {folder}")

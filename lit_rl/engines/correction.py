@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.models.policy import Policy
-from lit_rl.rollouts.divergence import Divide, in_pieces
+from lit_rl.training.divergence import Divide, in_pieces
 from lit_rl.types import OnlineBatch, Rollout
 
 SAMPLER, LAG = "sampler_log_probs", "lag"  # in a rollout's `extras`

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from lit_rl.engines.remote_sampler import EngineSampler, check_sampling, completions_of
-from lit_rl.errors import require
+from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.policy import Policy
 from lit_rl.rollouts.engine import Engine
@@ -95,6 +95,17 @@ def _compare(sampler: EngineSampler, server: Engine, policy: Policy, moved: Comp
         _gap(policy, cool, COOL) <= _gap(policy, cool) + 1e-3,
         f"The log-probs of {server} ignore the temperature. {server.mends['log_probs']}",
     )
+
+
+@torch.no_grad()
+def check_again(sampler: EngineSampler, policy: Policy) -> None:
+    """In mid-run, once the servers have been told to load the policy's present weights."""
+    for server in _judged(sampler):
+        if (gap := _gap(policy, _trial(sampler, server, 1.0))) > sampler.engine.tolerance:
+            raise EngineError(
+                f"{server} no longer follows the policy: its log-probs are {gap:.2f} nats per token away. Restart it, "
+                "and check that it reloads weights. If it rounds them coarsely, raise the engine's `tolerance`."
+            )
 
 
 def _judged(sampler: EngineSampler) -> Sequence[Engine]:

@@ -1,6 +1,7 @@
 """The two ways to sample from the policy as it was at some step: a copy in this process, or an engine's servers.
 
-`publish` takes the weights as they are now. It returns their sampler, and a `switch` to be run before it samples.
+`publish` takes the weights as they are now. It returns their sampler, and queues the switch to them, which must run
+before that samples.
 """
 
 import copy
@@ -11,58 +12,58 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 from safetensors import SafetensorError
-from torch import nn
 
 from lit_rl.engines.publishing import current_weights, published_names, write_weights
 from lit_rl.engines.remote_sampler import EngineSampler
-from lit_rl.engines.startup import check_features, check_servers
+from lit_rl.engines.startup import check_again, check_features, check_servers
 from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.load import resolve_dtype
+from lit_rl.models.sharing import sharing_copy
 from lit_rl.rollouts.engine import VERSION_PREFIX, Engine, Weights
 from lit_rl.runs.fsdp import FSDP2Strategy
 from lit_rl.runs.ranks import on_first_rank
 from lit_rl.sampling.sampler import Sampler
 from lit_rl.sampling.slots import takes_slots
+from lit_rl.training.source import Owner, RolloutSource
 
-Switch = Callable[[], None]
+Queue = Callable[[Callable[[], None]], object]
+RECHECK_INTERVAL = 32  # versions of the weights. The first rechecks come sooner.
 
 
 class Snapshots:
     """The built-in sampler on a copy of the policy, which holds only the weights that train."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, usual: RolloutSource) -> None:
         require(
-            not isinstance(module.trainer.strategy, FSDP2Strategy),
+            not isinstance(usual.owner.trainer.strategy, FSDP2Strategy),
             "A sharded model cannot sample while it trains. Give an `engine`, set max_lag to 0, or use strategy='ddp'.",
         )
-        self.module = module
+        self.usual = usual
 
     @cached_property
     def sampler(self) -> Sampler:
         """Made at the first step, when the policy is on its device."""
-        policy = self.module.policy
+        sampler = copy.copy(self.usual.built_in)
+        policy = sampler.policy
         takes_slots(policy)  # A trial changes PyTorch's settings for all threads, so it is made on this one.
-        shared: dict[int, Any] = {id(policy.lost): policy.lost, id(policy.shortcuts): policy.shortcuts}
-        shared |= {id(p): nn.Parameter(p.data, False) for p in policy.parameters()}
-        shared |= {id(layer): layer for layer in policy.modules() if hasattr(layer, "quant_state")}
-        # A CUDA graph cannot be captured while another thread uses the device.
-        return Sampler(
-            copy.deepcopy(policy, shared), self.module.codec, self.module.active_sampler.slots, cuda_graphs=False
-        )
+        sampler.policy = sharing_copy(policy, same=[policy.lost, policy.shortcuts]).requires_grad_(False)
+        sampler.cuda_graphs = False  # A graph cannot be captured while another thread uses the device.
+        return sampler
 
-    def publish(self) -> tuple[Sampler, Switch]:
-        weights = {name: p.detach().clone() for name, p in self.module.policy.named_parameters() if p.requires_grad}
+    def publish(self, queue: Queue) -> Sampler:
+        sampler, policy = self.sampler, self.usual.owner.policy
+        weights = {name: p.detach().clone() for name, p in policy.named_parameters() if p.requires_grad}
 
         def switch() -> None:
             for name, value in weights.items():
-                self.sampler.policy.get_parameter(name).data = value
+                sampler.policy.get_parameter(name).data = value
 
-        return self.sampler, switch
+        queue(switch)
+        return sampler
 
     def close(self) -> None:
         """There is nothing to tidy."""
@@ -71,20 +72,20 @@ class Snapshots:
 class Servers:
     """An engine that all ranks share. The first rank writes the weights, and the last to finish sampling loads them."""
 
-    def __init__(self, module: Any, engine: Engine, stopping: threading.Event) -> None:
+    def __init__(self, module: Owner, engine: Engine, stopping: threading.Event, wait: Callable[[], None]) -> None:
         check_features(
             engine, module.policy, module.codec, sampling=module.sampling, eval_sampling=module.eval_sampling
         )
         self.module, self.engine, self.stopping = module, engine, stopping
-        self.trainer = module.trainer
+        self.trainer, self.wait_for_queue = module.trainer, wait
         root = Path(engine.folder or self.trainer.default_root_dir).expanduser().resolve()
         self.folder = on_first_rank(self.trainer, lambda: root / f"{VERSION_PREFIX}{uuid.uuid4().hex[:12]}")
         self.names, self.published = published_names(module.policy), 0
 
-    def publish(self) -> tuple[EngineSampler, Switch]:
-        """All ranks must call it. The first time, it also compares the servers with the policy."""
+    def publish(self, queue: Queue) -> EngineSampler:
+        """All ranks must call it. The first time, and now and then later, it also compares the servers with the policy."""
         if not self.published:
-            return check_servers(self._write, self.module.policy, partial(on_first_rank, self.trainer)), lambda: None
+            return check_servers(self._write, self.module.policy, partial(on_first_rank, self.trainer))
         sampler, number = self._write(), self.published
 
         def switch() -> None:
@@ -92,7 +93,11 @@ class Servers:
             for earlier in (number - 2, number - 3) if self.trainer.is_global_zero else ():
                 shutil.rmtree(self.folder / str(earlier), ignore_errors=True)
 
-        return sampler, switch
+        queue(switch)
+        if number % RECHECK_INTERVAL == 0 or number in (4, 8, 16):
+            self.wait_for_queue()
+            on_first_rank(self.trainer, partial(check_again, sampler, self.module.policy))
+        return sampler
 
     def _write(self) -> EngineSampler:
         policy, number = self.module.policy, self.published
@@ -112,7 +117,7 @@ class Servers:
         self.published += 1
         return EngineSampler(self.engine, self.module.codec, weights, self.stopping)
 
-    def _once_all_are_idle(self, name: str, action: Switch) -> None:
+    def _once_all_are_idle(self, name: str, action: Callable[[], None]) -> None:
         """The ranks meet in their store. A collective could not be given up, and would tangle with training's."""
         if self.trainer.world_size == 1:
             return action()

@@ -15,13 +15,14 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lit_rl.errors import UsageError, require
 from lit_rl.internals import FindsLastCheckpoint, whole_checkpoint
 from lit_rl.runs.folder import LAST, writing
+from lit_rl.runs.module import Module
 from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import alone, is_in_pass, is_sharded, on_first_rank, store
 from lit_rl.runs.resume import random_state, set_random_state
@@ -34,72 +35,87 @@ MEETING_SECONDS = 10.0
 class StepStart:
     """What a step changes, as it was before. The weights are copied only where a step has several updates."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.module, self.step = trainer, trainer.lightning_module, trainer.global_step
+    def __init__(self, trainer: Trainer, module: Module, updates_once: bool) -> None:
+        self.trainer, self.module, self.updates_once, self.step = trainer, module, updates_once, trainer.global_step
         self.state = copy.deepcopy((self.module.saved_state(), trainer.precision_plugin.state_dict()))
-        self.random = random_state(self.module.device)
-        self.moved = False
+        self.random = random_state(self.module.network.device)
+        self.moved = self.is_moving = False
         self.copies: list[tuple[Tensor, Tensor, dict[str, Any]]] | None = None
 
     def before_update(self, optimizer: Any) -> None:
-        if not self.moved and not getattr(self.module, "updates_once", True):
+        if not self.moved and not self.updates_once:
             weights = [p for group in optimizer.param_groups for p in group["params"]]
             if sum(_local(p).numel() for p in weights) <= MOST_COPIED:
                 self.copies = [(p, _copy(p), _copy(optimizer.state.get(p, {}))) for p in weights]
-        self.moved = True
+        self.moved = self.is_moving = True
+
+    @property
+    def is_lost(self) -> bool:
+        return self.moved and not self.copies
 
     def go_back(self) -> None:
-        require(not self.moved or self.copies, "the next step had already changed the weights")
+        require(not (self.is_lost and self.is_moving), "the optimiser was in the middle of changing the weights")
         optimizer = self.trainer.optimizers[0]
         for parameter, value, state in self.copies or ():
             _put(parameter, value)
             optimizer.state[parameter] = {name: _put(optimizer.state[parameter][name], x) for name, x in state.items()}
         self.module.restore_state(self.state[0])
         self.trainer.precision_plugin.load_state_dict(self.state[1])
-        set_random_state(self.random, self.module.device)
+        set_random_state(self.random, self.module.network.device)
 
 
 class Rescue(Callback):
     """Every fit has one, after the user's callbacks. It saves unless the Trainer's checkpointing is off."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: Module, updates_once: bool) -> None:
+        self.module, self.updates_once = module, updates_once
         self._start: StepStart | None = None
         self._path: Path | None = None  # while there is training to save
         self._name = ""  # of this fit, in the ranks' store
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.checkpoint_callback is not None:
             self._path, self._name = on_first_rank(trainer, lambda: (_place(trainer), uuid.uuid4().hex))
+            trainer.optimizers[0].register_step_post_hook(self._after_update)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._start = StepStart(trainer) if self._path else None
+        self._start = StepStart(trainer, self.module, self.updates_once) if self._path else None
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if self._start:
             self._start.before_update(optimizer)
+
+    def _after_update(self, *_: Any) -> None:
+        if self._start:
+            self._start.is_moving = False
 
     def on_train_end(self, *_: Any) -> None:
         self._start = self._path = None
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         folder, step = RunFolder.of(trainer), trainer.global_step
         try:
-            if self._path is not None and step:
+            start = self._start if self._start and self._start.step == step else None
+            if self._path and start and start.is_lost and step != folder.saved_step:
+                self._save(trainer, start, path := self._path.with_name("interrupted.ckpt"))
+                news = "with some updates of the next step, which were too large to undo. The run can resume from it."
+                _tell(trainer, exception, f"Step {step} is saved in {path}, {news}")
+            elif self._path and step:
                 if step != folder.saved_step:
-                    self._save(trainer, self._path)
-                path = self._path if self._path.exists() else trainer.ckpt_path
+                    self._save(trainer, start, self._path)
+                path = self._path if self._path.exists() else Path(trainer.ckpt_path or "")
                 _tell(trainer, exception, f"Step {step} is saved in {path}, from which the run can resume.")
         except Exception as error:  # It must not hide what ended the run.
             _tell(trainer, exception, f"Step {step} could not be saved: {error}. Any earlier checkpoint is whole.")
         finally:
             self.on_train_end()
-            folder.release(trainer)
+            folder.release()
 
-    def _save(self, trainer: Trainer, path: Path) -> None:
+    def _save(self, trainer: Trainer, start: StepStart | None, path: Path) -> None:
         ready = False
         try:
-            if self._start and self._start.step == trainer.global_step:
-                self._start.go_back()
+            if start:
+                start.go_back()
             ready = not is_in_pass(trainer)
         finally:
             together = trainer.world_size == 1 or self._meet(trainer, ready)
@@ -124,7 +140,7 @@ class Rescue(Callback):
         return False
 
 
-def _place(trainer: Any) -> Path:
+def _place(trainer: Trainer) -> Path:
     """`last.ckpt`, unless nothing has claimed that name and the file is another run's."""
     saver = trainer.checkpoint_callback
     if any(isinstance(callback, FindsLastCheckpoint) for callback in trainer.checkpoint_callbacks):

@@ -2,15 +2,18 @@
 
 import random
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from lightning import Callback, LightningModule, Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_rl.errors import require
 from lit_rl.internals import set_logged_step
+from lit_rl.runs.checkpoint import KEY
 from lit_rl.runs.manifest import plain
 
 
@@ -29,6 +32,19 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"].cpu())
     if device.type != "cpu" and "device" in state:
         torch.get_device_module(device).set_rng_state(state["device"].cpu(), device)
+
+
+class RandomStates(Callback):
+    """Puts each rank's generators back as training resumes, after all else that may draw from them."""
+
+    _states: Sequence[dict[str, Any]] = ()
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._states = checkpoint[KEY]["resume"]["random"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(self._states) == trainer.world_size:
+            set_random_state(self._states[trainer.global_rank], pl_module.device)
 
 
 def place_loops(checkpoint: dict[str, Any], epoch: int, batch: int) -> None:

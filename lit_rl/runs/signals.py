@@ -19,30 +19,27 @@ from lit_rl.runs.ranks import gather, is_sharded, on_first_rank, share_of_one_ra
 
 PATIENCE = 3.0  # the seconds that a validation may still take, and that interrupted code has for tidying up
 NUDGE = getattr(signal, "SIGURG", None)  # It wakes the main thread, and is ignored once our handler is gone.
+listeners: dict[Trainer, "Listener"] = {}  # of the fits in which a SafeCheckpoint handles signals
 
 
 class Listener:
     """Takes over from Lightning's handlers, which hang if only one rank is signalled. Lightning restores them."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.number = trainer, 0
         self.patience: float | None = None  # set while work is under way that may be given up
         self._heard = self._quiet_until = 0.0
         self._name, self._closed = on_first_rank(trainer, lambda: uuid.uuid4().hex), threading.Event()
-        trainer.lightning_module.listener = self
+        listeners[trainer] = self
         if threading.current_thread() is threading.main_thread():
             requeue = getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None)
             for number in {signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", None), requeue, NUDGE} - {None}:
                 signal.signal(number, self._handle)  # type: ignore[arg-type]
             threading.Thread(target=self._relay, name="lit_rl signals", daemon=True).start()
 
-    def __reduce__(self) -> Any:
-        """A copy of the module, such as a callback may take, does not listen."""
-        return type(None), ()
-
     def close(self) -> None:
         self._closed.set()
-        self.trainer.lightning_module.listener = None
+        del listeners[self.trainer]
 
     def _handle(self, number: int, frame: Any) -> None:
         if number == self.number == signal.SIGINT:
@@ -88,7 +85,7 @@ class Listener:
 @contextmanager
 def given_up_on_a_signal(trainer: Trainer, validation: bool = False) -> Iterator[None]:
     """For work that changes no weights. All ranks must enter it. A validation gets a moment, unless Ctrl-C hit it."""
-    listener: Listener | None = getattr(trainer.lightning_module, "listener", None)
+    listener = listeners.get(trainer)
     if listener is None:
         yield
         return

@@ -1,8 +1,9 @@
 """The built-in sampler: a prompt is computed once for its group, and a finished row makes way for another."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 
@@ -19,6 +20,15 @@ from lit_rl.sampling.slot_decoding import SlotDecoding
 from lit_rl.sampling.slots import takes_slots
 from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows
+
+
+class Samples(Protocol):
+    """What the built-in sampler has in common with one that asks servers."""
+
+    def session(self, *, turns: bool = False, states: bool = True) -> AbstractContextManager[None]: ...
+    def sample(
+        self, prompts: Rows, sampling: Sampling, seeds: Sequence[Sequence[int]], guide: Guide | None = None
+    ) -> Completions: ...
 
 
 @dataclass

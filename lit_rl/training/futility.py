@@ -4,9 +4,12 @@ import re
 from collections import Counter
 from typing import Any
 
-from lightning import Callback, Trainer
+from lightning import Callback
 
-from lit_rl.errors import require
+from lit_rl.errors import UsageError, require
+from lit_rl.rewards.combined import WeightedSum
+from lit_rl.training.needs import Needs, PolicyNeeds
+from lit_rl.training.step import Step
 from lit_rl.types import Sample
 
 SKIPS_IN_A_ROW, SKIPS_OF_LATE = 5, 8
@@ -21,22 +24,24 @@ SILENT_STEPS, CHANCE = 5, 1e-4
 class Futility(Callback):
     """Every fit has one. It reads only what all ranks know alike, so they stop together."""
 
-    def __init__(self) -> None:
-        self._idle = 0
-        self._raised: list[list[str]] = []  # each step's errors from within tools, since a call last succeeded
+    def __init__(self, module: Step, needs: Needs) -> None:
+        self.module, self._idle = module, 0
+        online = needs if isinstance(needs, PolicyNeeds) and needs.view == "prompts" else None
+        self.reward = online.reward if online else WeightedSum(None)
+        self.is_rewarded = bool(online and (online.reward or online.has_environment))
+        self._failures: list[list[str]] = []  # each step's errors of tool calls, since a call last succeeded
+        self._any_call_worked = False
         self._scored: Counter[str] = Counter()  # for each reward, the steps in which it gave some verdict
         self._seen: Counter[str] = Counter()
         self._silent: Counter[str] = Counter()
+        module.updater.recent_skips.clear()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.recent_skips.clear()
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        metrics = {name.removeprefix("train/"): value for name, value in pl_module.latest_metrics.items()}
-        _check_gradients(list(pl_module.recent_skips))
-        self._check_tools(pl_module.samples)
-        self._check_rewards(pl_module, metrics)
-        unscored = getattr(pl_module, "needs_reward", False) and "length" in metrics and "reward" not in metrics
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        metrics = {name.removeprefix("train/"): value for name, value in self.module.latest_metrics.items()}
+        _check_gradients(list(self.module.updater.recent_skips))
+        self._check_tools(self.module.samples)
+        self._check_rewards(metrics)
+        unscored = self.is_rewarded and "length" in metrics and "reward" not in metrics
         self._idle = self._idle + 1 if unscored or metrics.get("trained") == 0 else 0
         require(
             self._idle < IDLE_STEPS,
@@ -46,21 +51,30 @@ class Futility(Callback):
             ),
         )
 
+    def on_train_end(self, *_: Any) -> None:
+        if not self._any_call_worked:  # A short run must not pass for a good one either.
+            self._allow_failures(steps=3, episodes=10)
+
     def _check_tools(self, samples: list[Sample]) -> None:
         if any(sample.get("tool_calls", 0) > sample.get("tool_errors", 0) for sample in samples):
-            self._raised = []
-        elif errors := [error for sample in samples if RAISED.match(error := sample.get("tool_error") or "")]:
-            self._raised.append(errors)
-            errors = [error for step in self._raised for error in step]
-            error = Counter(errors).most_common(1)[0][0]
-            steps, episodes = (25, 50) if REJECTIONS.search(error.partition(":")[0]) else (5, 10)
-            require(
-                len(self._raised) < steps or len(errors) < episodes,
-                f"Every tool call has failed for {len(self._raised)} steps, most often with {error:.500}\nMend the "
-                "tool. If that is its answer to a poor call, have it return the text instead of raising.",
+            self._failures, self._any_call_worked = [], True
+        elif errors := [sample["tool_error"] for sample in samples if sample.get("tool_error")]:
+            self._failures.append(errors)
+            raised = RAISED.match(self._usual_failure())
+            self._allow_failures(*(100, 200) if not raised else (25, 50) if REJECTIONS.search(raised[1]) else (5, 10))
+
+    def _usual_failure(self) -> str:
+        return Counter(error for step in self._failures for error in step).most_common(1)[0][0]
+
+    def _allow_failures(self, steps: int, episodes: int) -> None:
+        if len(self._failures) >= steps and sum(map(len, self._failures)) >= episodes:
+            raise UsageError(
+                f"Every tool call has failed for {len(self._failures)} steps, most often with "
+                f"{self._usual_failure():.500}\nMend the tool. If that is its answer to a poor call, have it return "
+                "the text instead of raising. If the calls are not valid, first teach their form with SFT."
             )
 
-    def _check_rewards(self, module: Any, metrics: dict[str, float]) -> None:
+    def _check_rewards(self, metrics: dict[str, float]) -> None:
         """A reward may be meant for some rows only, so its silence must be too long for chance, given its past."""
         by_source = [key for key in metrics if "/unscored/" in key]
         for key in by_source or [key for key in metrics if key.startswith("unscored/")]:
@@ -68,7 +82,7 @@ class Futility(Callback):
             if metrics[key] < 1:
                 self._scored[key] += 1
                 self._seen[key] += 1 + self._silent.pop(key, 0)
-            elif getattr(module.reward.parts.get(name), "weight", 1):
+            elif getattr(self.reward.parts.get(name), "weight", 1) and self._has_rows_for(name):
                 self._silent[key] += 1
                 silent, usual = self._silent[key], 1 - self._scored[key] / (self._seen[key] + 1)
                 require(
@@ -77,6 +91,11 @@ class Futility(Callback):
                     "row. Check any service that it calls. If it is meant for some rows only, shuffle the rows, or "
                     "give the training data as named sources.",
                 )
+
+    def _has_rows_for(self, name: str) -> bool:
+        """Whether some row of the step has a value in each column that this reward asks for."""
+        filled = ([key for key, x in row.get("columns", {}).items() if x is not None] for row in self.module.samples)
+        return any(name not in dict(self.reward.missing_columns(columns)) for columns in filled)
 
 
 def _check_gradients(skips: list[bool]) -> None:

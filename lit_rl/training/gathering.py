@@ -1,7 +1,7 @@
 """Joins the ranks' rollouts into one, and replaces its flat groups where dynamic sampling is on."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import torch
@@ -23,12 +23,14 @@ class GlobalRollout:
         local: This rank's rows, in the same order. A short last batch may leave it without any.
         is_local: `[N]`: which rows of `whole` those are.
         samples: All that was sampled, including what is not trained on.
+        metrics: What the source has to report, such as the lag.
     """
 
     whole: Rollout | None
     local: Rollout | None
     is_local: Tensor
     samples: list[Sample]
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def join(self, other: "GlobalRollout") -> "GlobalRollout":
         whole, local = _joined([self.whole, other.whole]), _joined([self.local, other.local])

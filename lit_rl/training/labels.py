@@ -1,15 +1,22 @@
 """Label tasks, in which a policy answers by finding one of a few replies the likeliest."""
 
 import torch
-from torch import Tensor
 from torchmetrics.functional import classification
 
+from lit_rl.models.policy import Policy
 from lit_rl.rollouts.episodes import identity
-from lit_rl.types import Prompts, Sample
+from lit_rl.training.divergence import sequence_log_probs
+from lit_rl.training.needs import findings_of
+from lit_rl.training.step import Step
+from lit_rl.types import Batch, Sample
 
 
-def choose_labels(prompts: Prompts, labels: list[str], log_probs: Tensor) -> list[Sample]:
-    """Each prompt's likeliest label, and each label's share of the probability, from the replies' `log_probs`."""
+def choose_labels(module: Step, policy: Policy, batch: Batch) -> list[Sample]:
+    """Each prompt's likeliest label, and each label's share of the probability. Outside a label task there are none."""
+    if not (batch.prompts and batch.choices):
+        return []
+    prompts, labels = batch.prompts, findings_of(module.trainer).labels
+    log_probs = sequence_log_probs(policy, batch.choices, module.micro_batches)
     samples = []
     for i, shares in enumerate(log_probs.view(len(prompts), -1).softmax(1).tolist()):
         best = labels[shares.index(max(shares))]
@@ -19,11 +26,12 @@ def choose_labels(prompts: Prompts, labels: list[str], log_probs: Tensor) -> lis
     return samples
 
 
-def label_metrics(samples: list[Sample], labels: list[str]) -> dict[str, float]:
+def label_metrics(samples: list[Sample]) -> dict[str, float]:
     """Accuracy, macro precision, recall and F1, the majority baseline and the confusion matrix."""
     judged = [sample for sample in samples if "prediction" in sample]
     if not judged:
         return {}
+    labels = list(judged[0]["probabilities"])
     predicted, true = (torch.tensor([labels.index(s[key]) for s in judged]) for key in ("prediction", "label"))
     confusion = classification.multiclass_confusion_matrix(predicted, true, len(labels))
     metrics = {

@@ -54,8 +54,7 @@ def deciding_reward(reward: WeightedSum, pass_by: str | None, samples: list[Samp
     """Which reward says that a response is right. A sum cannot, as it may also pay for format or charge for length."""
     names = dict.fromkeys(name for sample in samples for name in sample.get("rewards", ()))
     answers = [name for name, part in reward.parts.items() if isinstance(part.unwrapped, FinalAnswer)]
-    trained = [name for name in names if name not in reward.parts or reward.parts[name].weight]
-    return pass_by or next((found[0] for found in (answers, trained, list(names)) if len(found) == 1), None)
+    return pass_by or next((found[0] for found in (answers, list(names)) if len(found) == 1), None)
 
 
 def _means(samples: list[Sample]) -> dict[str, float]:

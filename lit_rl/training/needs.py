@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from lightning import Trainer
 
-from lit_rl.errors import UsageError
+from lit_rl.errors import UsageError, require
 from lit_rl.models.scorer import Reader
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.sampling import Sampling
 from lit_rl.text.codec import Codec
 from lit_rl.text.framing import Framing
-from lit_rl.types import Prompt, View
+from lit_rl.types import Batch, Prompt, View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class ScorerNeeds:
 
     reader: Reader
     view: View = "texts"
+    earlier_fits: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +39,10 @@ class PolicyNeeds:
         check_sampling: Refuses a prompt's length and a number of new tokens that the model cannot sample soundly.
         samples_in_validation: Whether validation rows are also prompts to sample from.
         reward: The columns that it asks for must be in the rows that are sampled from.
-        tools: The JSON schemas of the module's tools, which every chat prompt lists.
         episode_tokens: The room that a whole episode needs after its prompt. By default one response's.
         has_environment: Whether an environment may add to each prompt, so that a row need not have one.
         check_prompt: May refuse a row to sample from, given the codec, its prompt, its columns and its room.
+        earlier_fits: Added to the seed of the rows' order, so that another `fit` does not repeat the last.
     """
 
     algorithm: str
@@ -53,7 +55,7 @@ class PolicyNeeds:
     eval_sampling: Sampling
     samples_in_validation: bool
     reward: WeightedSum
-    tools: Sequence[Mapping[str, Any]] = ()
+    earlier_fits: int = 0
     episode_tokens: int | None = None
     has_environment: bool = False
     check_prompt: Callable[[Codec, Prompt, Mapping[str, Any], int], object] | None = field(default=None, repr=False)
@@ -79,6 +81,16 @@ class PolicyNeeds:
 Needs = PolicyNeeds | ScorerNeeds
 
 
+class Batches(Protocol):
+    """A data module's training batches, other than the one that Lightning hands to a step."""
+
+    batch_size: int
+
+    def batch_at(self, step: int) -> Batch: ...
+    def spare_batch(self, step: int, attempt: int) -> Batch: ...
+    def resume_from(self, checkpoint: dict[str, Any], may_lengthen: bool) -> tuple[int, int]: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Findings:
     """What a data module can tell the algorithm once it has read its rows.
@@ -89,6 +101,9 @@ class Findings:
         kind: What a reward model's rows hold: "pairs", "labels" or "scores".
         reward: The task's own reward, for a module that has none.
         mean_score: Of the rows, if they have scores. For good and bad rows it is the share of good ones.
+        labels: Those of a label task, in the order of a batch's `choices`.
+        logit_mask: `[V, V]`: which token may follow which, for ILQL.
+        batches: None if the batches come from something other than our data modules.
     """
 
     framing: Framing | None = None
@@ -96,3 +111,18 @@ class Findings:
     kind: str | None = None
     reward: Rewards | None = None
     mean_score: float | None = None
+    labels: Sequence[str] = ()
+    logit_mask: torch.Tensor | None = None
+    batches: Batches | None = None
+
+
+def findings_of(trainer: Trainer) -> Findings:
+    """An algorithm learns of its data in no other way."""
+    return getattr(getattr(trainer, "datamodule", None), "findings", Findings())
+
+
+def batches_of(trainer: Trainer) -> Batches:
+    batches = findings_of(trainer).batches
+    require(batches, "dynamic_sampling and max_lag need further prompts. Pass a TextDataModule to fit().")
+    assert batches is not None
+    return batches

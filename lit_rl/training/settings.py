@@ -21,26 +21,27 @@ ROWS = ("train", "validation", "test", "predict")
 class SettingsLogger(Callback):
     """Fills the config of each `WandbLogger`. A resumed run with nothing left to train leaves it as it was."""
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_hyperparams(settings_of(trainer))
 
-    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
         if trainer.state.fn != "fit":
-            self.on_train_start(trainer, pl_module)
+            self.on_train_start(trainer)
 
     on_test_start = on_validation_start
 
 
 def settings_of(trainer: Any) -> dict[str, Any]:
+    """Any Trainer, module and data module will do, since it reads what their constructors name."""
     module, data = trainer.lightning_module, trainer.datamodule
     model = _arguments(module) | {name: x for name, x in module.hparams.items() if x is not None}
     model["reward"] = dict(getattr(model.get("reward"), "parts", {}))
-    rules = getattr(module, "episode_rules", None)
-    model |= rules.describe() if rules else {}
+    model |= {name: value for name, value in module.saved_state().items() if name in ("tools", "environment")}
     for optimizer in trainer.optimizers[:1]:
-        model |= {"optimizer": {"class": type(optimizer).__name__} | optimizer.defaults, "lr": module.given_rates[0]}
+        model["optimizer"] = {"class": type(optimizer).__name__} | optimizer.defaults
+        model["lr"] = module.optimisers.given["rates"][0]
     sources = {name: _source(value) for name, value in getattr(data, "sources", {}).items() if name in ROWS}
     sources |= {f"max_{name}_rows": most for name, most in getattr(data, "max_rows", {}).items()}
     own = {"devices": trainer.num_devices, "callbacks": [type(callback).__name__ for callback in trainer.callbacks]}

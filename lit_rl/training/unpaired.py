@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rl.models.policy import Policy
 from lit_rl.runs.ranks import gather
+from lit_rl.training.step import Step
 from lit_rl.types import Sequences
 
 
-def mismatched_mean(module: Any, rows: Any, measure: Callable[[Sequences], Tensor]) -> float:
+def mismatched_mean(module: Step, policy: Policy, rows: Any, measure: Callable[[Sequences], Tensor]) -> float:
     """The mean `measure` of the prompts of all ranks, each with the completion of the row before it.
 
     All ranks must call it, with their own rows if they have any. A single row has no other, and gives 0.
     """
-    trainer, policy = module.trainer, module.policy
+    trainer = module.trainer
     parts = [part for part in gather(trainer, lambda: rows and (trainer.global_rank, rows.to("cpu"))) if part]
     first, *rest = [part for _, part in parts] or [None]
     if first is None or len(whole := first.join(*rest)) < 2:

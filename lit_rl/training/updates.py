@@ -1,14 +1,29 @@
 """Divides a rollout into updates, in a way that does not depend on how its rows are spread over the ranks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_rl.training.gathering import GlobalRollout
-from lit_rl.training.step import Update
+from lit_rl.types import Rows
+
+
+@dataclass
+class Update:
+    """One optimiser step: this rank's rows, if any, and the counts of actions and sequences over all ranks."""
+
+    rows: Rows | None
+    tokens: int
+    sequences: int
+    first: bool = True
+
+    @property
+    def totals(self) -> dict[str, Any]:
+        return {"total_tokens": self.tokens, "total_sequences": self.sequences}
 
 
 def updates_of(

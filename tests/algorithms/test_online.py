@@ -14,7 +14,7 @@ from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.datamodules import TextDataModule
 from lit_rl.rewards import Constant, Reward
 from lit_rl.runs.folder import read_metrics
-from lit_rl.training.step import Update
+from lit_rl.training.updates import Update
 from lit_rl.types import Completions
 from tests import tiny
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -94,10 +95,13 @@ class Spoilt(SFT):
 
 
 class Halfway(PPO):
-    def should_apply(self, update, metrics):
-        if self.global_step == 2 and not update.first:
-            raise OSError("between updates")
-        return True
+    def plan(self, batch):
+        def accepts(metrics):
+            if self.global_step == 2 and "update_kl" in metrics:
+                raise OSError("between updates")
+            return True
+
+        return replace(super().plan(batch), accepts=accepts)
 
 
 def faults(strategy):

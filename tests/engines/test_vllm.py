@@ -169,7 +169,7 @@ def test_the_wrong_server_or_setting_is_refused_before_training(serve, server, s
     module = through(serve(**server), **settings)
     with pytest.raises(UsageError, match=f"(?s){message}"):
         fit(module)
-    assert module.global_step == 0 and module.supply is None
+    assert module.global_step == 0 and type(module.source).__name__ == "RolloutSource"
 
 
 def test_log_probs_above_zero_end_a_run_at_any_step(serve):
@@ -177,6 +177,12 @@ def test_log_probs_above_zero_end_a_run_at_any_step(serve):
     five = spoil(lambda choice: choice["logprobs"].update(token_logprobs=[5.0] * len(choice["token_ids"])))
     with pytest.raises(EngineError, match="(?s)above 0.*Step 1 is saved"):
         fit(through(server), callbacks=[At(1, lambda: five(server)), SafeCheckpoint()])
+
+
+def test_a_server_that_stops_following_in_mid_run_ends_it(serve):
+    server = serve()
+    with pytest.raises(EngineError, match="(?s)no longer follows the policy.*Step 2 is saved"):
+        fit(through(server, lr=0.05), steps=9, callbacks=[At(1, lambda: keeps_its_own(server)), SafeCheckpoint()])
 
 
 def keeps_its_own(server):

@@ -69,8 +69,9 @@ def scripted(module, rows, **sampling):
         def guide(logits, *_, tokens=tokens):
             return torch.full_like(logits, -1e9).index_fill(1, torch.tensor(next(tokens)), 0)
 
-        results.append(module.respond(prompts, Sampling(len(row), **sampling), 1, [0], guide, rewarded=False))
-    return results[0][0].join(*(result[0] for result in results[1:])), [result[1][0] for result in results]
+        module.sample = lambda *turn, guide=guide: type(module).sample(module, *turn[:3], guide)
+        results.append(module.source.play(prompts, Sampling(len(row), **sampling), 1, [0], scored=False))
+    return results[0].join(*results[1:]), [result.samples[0] for result in results]
 
 
 def test_a_stop_token_that_is_also_the_pad_is_trained():

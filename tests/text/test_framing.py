@@ -209,6 +209,6 @@ def test_what_reset_returns_is_text_for_a_prompted_teacher_too():
 
     teacher = tiny.model("gpt2", vocab_size=len(tokenizer()))
     trained = module(PLAIN, "Distill", teacher=teacher, teacher_prompt="{prompt}!", environment=Page)
-    rows = trained.respond(trained.as_prompts([[user()]]), trained.sampling, 1, [0])[0]
+    rows = trained.source.play(trained.as_prompts([[user()]]), trained.sampling, 1, [0])
     (ids,) = trained.teacher_prompt.before(rows, trained.reference, trained.codec).prompt_lists()
     assert tokenizer().convert_ids_to_tokens(ids) == ["<user>", *"q<end><system>!", "<end>", "\n", "<assistant>"]

@@ -38,7 +38,8 @@ QUARTER = Reward(lambda completions: [1, 0, 0, 0], "correct")
         ([QUARTER, Constant(-0.03)], "correct", 0.25),
         ([Constant(1), Reward(Quarter(), weight=0.5)], None, 0.25),
         ([Constant(1), Quarter()], "constant", 1),
-        ([QUARTER, Constant(1, weight=0)], None, 0.25),
+        ([Reward(QUARTER, weight=0), Constant(1)], None, None),
+        ([QUARTER], None, 0.25),
     ],
 )
 def test_another_reward_does_not_decide_what_is_right(reward, pass_by, headline):
