@@ -4,6 +4,8 @@ import ast
 import functools
 import importlib
 import inspect
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -99,6 +101,19 @@ def test_imports_run_one_way():
 def test_no_files_import_each_other_in_a_circle():
     order = list(TopologicalSorter({name: imports(name) & FILES.keys() for name in FILES}).static_order())
     assert order.index("lit_rl.models.policy") < order.index("lit_rl.rollouts.collector")
+
+
+PLAIN_STEP = """
+import sys
+from tests import tiny
+tiny.fit(tiny.module("GRPO"))
+print([name for name in sys.modules if name.startswith("lit_rl") and "engine" in name])
+"""
+
+
+def test_a_plain_step_loads_no_code_for_servers():
+    done = subprocess.run([sys.executable, "-c", PLAIN_STEP], cwd=ROOT.parent, capture_output=True, text=True)
+    assert done.stdout.strip() == "[]", done.stderr
 
 
 if __name__ == "__main__":

@@ -166,7 +166,7 @@ class Supply(RolloutSource, Callback):
         finally:
             self._here.sampler = outer
 
-    def on_before_backward(self, *_: Any) -> None:
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
         self._current = None
 
     on_validation_epoch_start = on_before_backward

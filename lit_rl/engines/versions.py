@@ -83,7 +83,7 @@ class Servers:
         self.names, self.published = published_names(module.policy), 0
 
     def publish(self, queue: Queue) -> EngineSampler:
-        """All ranks must call it. The first time, and now and then later, it also compares the servers with the policy."""
+        """All ranks must call it. Now and then, and always at first, it compares the servers with the policy."""
         if not self.published:
             return check_servers(self._write, self.module.policy, partial(on_first_rank, self.trainer))
         sampler, number = self._write(), self.published

@@ -1,4 +1,4 @@
-"""Passes without gradient over rows that are already there, such as that which measures KL, one micro-batch at a time."""
+"""Passes without gradient over rows that are already there, such as the one that measures KL."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -10,7 +10,7 @@ from lit_rl.types import MicroBatch
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def sum_over_tokens(loss: F, when: Callable[[Any], bool] = lambda module: True) -> F:
+def sum_over_tokens(loss: F, when: Callable[[Any], bool] | None = None) -> F:
     """Declares that a `loss` is a sum of one term for each token, and may be called many times for one micro-batch.
 
     The output head then forms its gradient while it has the logits, and need not compute them again. A false claim
@@ -20,7 +20,7 @@ def sum_over_tokens(loss: F, when: Callable[[Any], bool] = lambda module: True) 
         loss: The method.
         when: Given the module, says whether that holds with its settings.
     """
-    vars(loss)["sums_over_tokens"] = when
+    vars(loss)["sums_over_tokens"] = when or (lambda module: True)
     return loss
 
 

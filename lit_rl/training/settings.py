@@ -26,7 +26,7 @@ class SettingsLogger(Callback):
             if isinstance(logger, WandbLogger):
                 logger.log_hyperparams(settings_of(trainer))
 
-    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn != "fit":
             self.on_train_start(trainer)
 

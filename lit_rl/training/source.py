@@ -96,7 +96,8 @@ class RolloutSource:
 
     def collector(self, clock: Clock, step: int, scored: bool = True) -> Collector:
         """It samples through the module's `sample` hook, which by default comes back to `sampler`."""
-        owner, hook = self.owner, self.owner.sample
+        owner = self.owner
+        hook: Callable[..., Completions] = owner.sample
         reward = self.reward(step) if scored else WeightedSum(None)
         return Collector(owner.codec, lambda *turn: hook(*turn, None), reward, self.rules, owner.policy.context, clock)
 

@@ -49,9 +49,9 @@ def test_a_step_under_way_is_undone(algorithm, call, error):
     assert torch.equal(tiny.weights(resumed), tiny.weights(whole))
 
 
-def test_half_a_step_that_cannot_be_undone_is_not_saved(monkeypatch):
+def test_half_a_step_that_cannot_be_undone_is_saved_under_another_name(monkeypatch):
     monkeypatch.setattr("lit_rl.runs.rescue.MOST_COPIED", 0)
-    with pytest.raises(OSError, match="Step 1 could not be saved"):
+    with pytest.raises(OSError, match="Step 1 is saved in .*interrupted.ckpt, with some updates"):
         tiny.fit(module_of("PPO"), steps=3, callbacks=[SafeCheckpoint(), Failing(4, OSError())])
     assert not Path(LAST).exists()
 

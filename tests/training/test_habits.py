@@ -64,7 +64,7 @@ def test_a_data_module_of_ones_own_resumes_if_it_serves_our_batches():
     with pytest.raises(UsageError, match=MEND):
         trained(4, Own(tiny.PROMPTS), ckpt_path="last")
     assert_close(trained(4, ckpt_path="last"), whole, atol=0, rtol=0)
-    with pytest.raises(UsageError, match="dynamic_sampling needs further prompts"):
+    with pytest.raises(UsageError, match="dynamic_sampling and max_lag need further prompts"):
         tiny.trainer().fit(tiny.module("GRPO", dynamic_sampling=1), data)
 
 
