@@ -32,10 +32,6 @@ from lit_rl.types import Example
 _PROMPTS = ("prompt", "messages", "dialogue", "conversations", "chosen", "instruction")  # columns that hold a prompt
 
 
-class _Instructions(Exception):
-    """A source starts with an Alpaca row, so the rows must be read again with a framing for instructions."""
-
-
 class TextDataModule(Serving):
     """Prompts, dialogues, scored rows or pairs, for any algorithm. For a new task, override `example`.
 
@@ -56,6 +52,7 @@ class TextDataModule(Serving):
             see the prompt without it, and the trained module keeps it for `generate`.
         as_chat: Turn plain rows into user and assistant messages, as a chat model expects. The trained module
             does the same in `generate`. This and the two settings beside it are by default as the model was trained.
+            If all the training rows are chats, it is by default on.
         system_prompt: Opens every chat that has no system message. It implies `as_chat`.
         columns: Our name for a column → the file's name for it.
         scorer: A reward that scores the rows once, in place of a `reward` column.
@@ -127,7 +124,8 @@ class TextDataModule(Serving):
         self._bare_prompts, self._needs_prompts = True, True
         self._framing = self._overridden(Framing())
         self._joins_turns = False  # whether a reply's tokens follow its prompt's directly
-        self._for_instructions: Framing | None = None  # what the framing becomes if a source holds Alpaca rows
+        self._instructions_are_chats = False
+        self._forms: set[str] = set()  # of the rows read so far that have a prompt: "chat", "instruction" or "plain"
 
     def example(self, row: Any) -> Example | None:
         """Map one source row to an `Example`, or to None to leave it out. Do not change the row."""
@@ -145,24 +143,27 @@ class TextDataModule(Serving):
         """Every example of a source, with the place that it came from."""
         known = (*layouts.COLUMNS, *self.task_columns, *self.optional_columns)
         sources_differ = isinstance(self.sources.get(split), Mapping) or bool(self._mixed())
-        for number, (origin, row) in enumerate(read_source(source, split, self.encoding, self.delimiter)):
+        for origin, row in read_source(source, split, self.encoding, self.delimiter):
             with naming(origin):
                 row = tidy(row, self.columns, known, sources_differ)
                 example = None if row is None else self._example_of(row)
                 if example is None:
                     continue
-                example = self._framed(row, example, opens_source=number == 0)
+                example = self._framed(row, example)
             yield origin, example
 
-    def _framed(self, row: Any, example: Example, opens_source: bool) -> Example:
+    def _framed(self, row: Any, example: Example) -> Example:
+        is_document = example.context == [""] and example.reply is not None
         if self._framing.makes_chats:
-            is_document = example.context == [""] and example.reply is not None
             return example if is_document and not self.as_chat else self._framing.apply(example)
-        if not layouts.is_alpaca(row, example):
-            return example
-        if opens_source and self._for_instructions:
-            raise _Instructions
-        return layouts.separated(example, self._framing.prompt_template == BARE) if self._joins_turns else example
+        is_instruction = layouts.is_alpaca(row, example)
+        if is_instruction and self._instructions_are_chats:
+            example = example.as_chat()
+        elif is_instruction and self._joins_turns:
+            example = layouts.separated(example, self._framing.prompt_template == BARE)
+        if not is_document:
+            self._forms.add("chat" if example.is_chat else "instruction" if is_instruction else "plain")
+        return example
 
     def _example_of(self, row: Any) -> Example | None:
         if isinstance(row, str) and self.view is None:
@@ -239,35 +240,32 @@ class TextDataModule(Serving):
 
     def _prepare_splits(self, needs: Needs, wanted: list[str], device: torch.device) -> Needs:
         """Rows may call for another framing. All are then read again with it, so that one framing fits them all."""
-        if isinstance(needs, ScorerNeeds):
-            needs = replace(needs, reader=replace(needs.reader, framing=self._framing))
-        else:
-            needs = replace(needs, codec=needs.codec.framed(self._framing))
+        needs, self._forms = self._with_framing(needs), set()
+        tokenizer = (needs.reader if isinstance(needs, ScorerNeeds) else needs.codec).tokenizer
+        is_bare = self._framing.prompt_template == BARE
+        may_chat = self.as_chat is None and self.prompt_template is None
+        self._instructions_are_chats = bool(tokenizer.chat_template) and may_chat and is_bare
         try:
-            self._for_instructions = self._instruction_framing(needs)
             splits = {wanted[0]: self._prepare_split(needs, wanted[0], device)}
-            self._for_instructions = None
-            self.splits = splits | {split: self._prepare_split(needs, split, device) for split in wanted[1:]}
-            return needs
-        except _Instructions:
-            self._framing = self._for_instructions or self._framing
+            if self._forms == {"instruction"} and is_bare and self._joins_turns:
+                self._framing = replace(self._framing, prompt_template=BARE + layouts.SEPARATOR)
+            else:
+                if self._forms == {"chat"} and may_chat and wanted[0] == "train":  # This changes none of those rows.
+                    self._framing = replace(self._framing, as_chat=True)
+                    needs = self._with_framing(needs)
+                self.splits = splits | {split: self._prepare_split(needs, split, device) for split in wanted[1:]}
+                return needs
         except UsageError as error:
             chosen = "enable_thinking" in self._framing.chat_template_kwargs
             if chosen or not isinstance(error.__context__, ThinkingIsOff):
                 raise
             self._framing = self._framing.with_variables({"enable_thinking": True})
-        finally:
-            self._for_instructions = None
         return self._prepare_splits(needs, wanted, device)
 
-    def _instruction_framing(self, needs: Needs) -> Framing | None:
-        """Unless prompts are framed already: a chat where there is a template, and otherwise a separator."""
-        if self._framing.makes_chats or self._framing.prompt_template != BARE:
-            return None
-        tokenizer = (needs.reader if isinstance(needs, ScorerNeeds) else needs.codec).tokenizer
-        if tokenizer.chat_template and self.as_chat is None and self.prompt_template is None:
-            return replace(self._framing, as_chat=True)
-        return replace(self._framing, prompt_template=BARE + layouts.SEPARATOR) if self._joins_turns else None
+    def _with_framing(self, needs: Needs) -> Needs:
+        if isinstance(needs, ScorerNeeds):
+            return replace(needs, reader=replace(needs.reader, framing=self._framing))
+        return replace(needs, codec=needs.codec.framed(self._framing))
 
     def _prepare_split(self, needs: Needs, split: str, device: torch.device) -> dict[str, Split]:
         training, label_replies = split == "train", list((self.labels or {}).values())

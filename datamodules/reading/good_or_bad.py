@@ -8,8 +8,9 @@ from lit_rl.types import Example
 
 _WORDS = {"true": True, "false": False}
 _NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False}
+_VERDICTS = _WORDS | _NUMBERS | {"-1": False, "-1.0": False}
 GOOD, CLASS = "good", "class_label"  # the names in `columns` that say what a label means
-_REPLY_COLUMNS = {"completion", "messages", "dialogue", "conversations", "instruction"}
+_REPLY_COLUMNS = {"completion", "messages", "dialogue", "conversations", "instruction", "output"}
 
 
 def label_of(example: Example) -> Any:
@@ -35,8 +36,11 @@ def is_good(example: Example) -> bool:
 
 def as_verdict(value: Any) -> bool | None:
     """A cell of the column that the user has named as `good`."""
-    good = (_WORDS | _NUMBERS).get(_spelt(value))
-    require(good is not None or value in (None, ""), f"`{GOOD}` must be true, false, 1 or 0, but is {value!r:.100}.")
+    good = _VERDICTS.get(_spelt(value))
+    require(
+        good is not None or value in (None, ""),
+        f"`{GOOD}` must be true, false, 1, 0 or -1, but is {value!r:.100}. Mend or remove the row.",
+    )
     return good
 
 
@@ -45,23 +49,25 @@ def is_marked_bad(example: Example) -> bool:
 
 
 def kind_of_label(example: Example) -> str | None:
-    """What the row's label adds to the evidence for `check_labels`: "0", "1" or "class"."""
+    """What the row's label adds to the evidence for `check_labels`: "0" (perhaps bad), "1" or "class"."""
     label = _label_of_reply(example)
-    if label in ("", "none", "nan", "false"):
+    if label in ("2", "2.0"):  # Classes are numbered 0, 1, 2 and so on. Any other label may be a stray.
+        return "class"
+    good = _VERDICTS.get(label)
+    if good is None or label == "false":
         return None
-    good = (_WORDS | _NUMBERS).get(label)
-    if good is False and label == _spelt(example.reply):  # The label is itself the text to learn.
+    if not good and label == _spelt(example.reply):  # The label is itself the text to learn.
         return None
-    return "class" if good is None else str(int(good))
+    return str(int(good))
 
 
 def check_labels(kinds: Mapping[str, str]) -> None:
     """Refuse to imitate replies that may be marked bad. `kinds` has the first row of each `kind_of_label`."""
     require(
         kinds.keys() != {"0", "1"},
-        f"Some replies have the `label` 0 (first at {kinds.get('0')}) and the others 1. If 0 marks a bad reply, set "
-        f"columns={{'{GOOD}': 'label'}} to leave those out, or use KTO to learn from them. If the label is a class, "
-        f"set columns={{'{CLASS}': 'label'}} to train on every row.",
+        f"Some replies have the `label` 0 or -1 (first at {kinds.get('0')}) and others 1. If that marks a bad reply, "
+        f"set columns={{'{GOOD}': 'label'}} to leave those out, or use KTO to learn from them. If the label is a "
+        f"class, set columns={{'{CLASS}': 'label'}} to train on every row.",
     )
 
 

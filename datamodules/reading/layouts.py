@@ -59,8 +59,10 @@ def parse_row(row: Any, bare_prompts: bool) -> Example:
 
 def is_alpaca(row: Any, example: Example) -> bool:
     """Whether the example's plain prompt is the row's instruction, which nothing yet sets apart from its output."""
-    if example.is_chat or not isinstance(row, Mapping) or "instruction" not in map(str.lower, row):
+    if example.is_chat or not isinstance(row, Mapping):
         return False
+    if "instruction" not in map(str.lower, row) and not example.columns.keys() >= row.keys():
+        return False  # A task has made its own turns of an `input` and an `output`.
     try:
         given = {name.lower(): value for name, value in row.items() if value is not None}
         return _alpaca(given).get("prompt") == example.context
@@ -133,9 +135,15 @@ def _layout(given: dict[str, Any], bare_prompts: bool) -> Example:
 
 
 def _alpaca(given: dict[str, Any]) -> dict[str, Any]:
-    """The `prompt` and `completion` of a row with an `instruction`, unless other columns already hold them."""
-    instruction = given.get("instruction")
-    if instruction is None or (given.keys() & {"prompt", "text", *_CHATS} and given.get("prompt") != instruction):
+    """The `prompt` and `completion` of a row with an `instruction`, or else an `input` and an `output`.
+
+    It has none if other columns already hold them.
+    """
+    instruction, has_prompt = given.get("instruction"), given.keys() & {"prompt", "text", *_CHATS}
+    if instruction is None:
+        if has_prompt or "chosen" in given or not all(isinstance(given.get(n), str) for n in ("input", "output")):
+            return {}
+    elif has_prompt and given.get("prompt") != instruction:
         return {}
     parts = [text(given[name], name) for name in ("instruction", "input", "context") if name in given]
     history = decoded(given.get("history") or [], "`history`")

@@ -3,11 +3,26 @@
 import re
 from fractions import Fraction
 
-_MARKER = re.compile(r"####|\\boxed\s*\{|<answer>|\banswer(?: is|\**:)", re.IGNORECASE)
-# What may stand between a marker and its value. Other words, as in "this answer is right", only speak of the answer.
-_LEADS_TO_VALUE = re.compile(
-    r"(?:[\s:*_,=~≈]|\b(?:about|actually|approximately|around|equal to|exactly|hence|in fact|indeed|instead|just|now"
-    r"|really|roughly|simply|still|then|therefore|thus)\b)*+(?:[-−+$€£\\(\[{√π]|\.?\d|[a-z]\b *[-+*/^=])",
+_MARKER = re.compile(
+    r"(?<!#)####(?!#)|\\boxed\s*\{|<answer>|\banswer(?: is\b|\**:)|(?<=[#*\n])[ *]{0,3}(?:final )?answer\**(?= *\n)",
+    re.IGNORECASE,
+)
+# What follows `####` in Markdown: a numbered title, or words with more text below them.
+_HEADING = re.compile(r"[ *]*+(?:\d+[.):][ *]+[A-Za-z]|(?:\d+(?:\.\d+)+\.? +[A-Z]|[A-Za-z])[A-Za-z].{0,200}+\n\s*\S)")
+# The words around a marker that only speaks of an answer, as in "check the answer:" or "the answer is right".
+_REFERS_BACK = re.compile(r"\b(?:this|that|(?:check|verify|confirm)\w* (?:the|our|my)(?: final)?) \Z", re.IGNORECASE)
+_COMMENT = re.compile(
+    r" +(?:(?:\w+ly|also|indeed) )?(?:right|correct|consistent|reasonable|plausible|valid|verified|confirmed|because"
+    r"|(?:a )?(?:multiple|factor|divisible)|based|found|obtained|rounded|not"
+    r"|(?:less|more|greater|smaller) than)\b(?!:)",
+    re.IGNORECASE,
+)
+_RETRACTION = re.compile(r" +(?:\w+ly )?(?:wrong|incorrect)\b", re.IGNORECASE)
+_VALUE = r"[-−+$€£\\(\[{√π]|\.?\d|\b[a-z]\b *[-+*/^=]"
+_VALUE_IN_SENTENCE = re.compile(rf"[\s:*]*+[^.!?\n]{{0,200}}?(?:{_VALUE})", re.IGNORECASE)
+_VALUE_AT_ONCE = re.compile(
+    r"(?:[\s:*_,=~≈]|\b(?:\w+ly|about|around|equal to|hence|in fact|indeed|instead|just|now|still|then|therefore|thus)"
+    rf"\b)*+(?:{_VALUE})",
     re.IGNORECASE,
 )
 # 1,234.5 and $18 and -3/4 and .5. A minus sign counts only where it cannot be a hyphen or a subtraction.
@@ -78,9 +93,12 @@ def as_latex(text: str) -> str:
 
 def _stated(text: str) -> tuple[str | None, bool]:
     """What follows the last marker that states a value, and whether a box or a tag says where that ends."""
-    markers = list(_MARKER.finditer(text))
-    stating = [found for found in markers if found[0][-1] in "{>" or _LEADS_TO_VALUE.match(text, found.end())]
-    marker = next(reversed(stating or markers), None)
+    marker = None
+    for found in _MARKER.finditer(text):
+        if found[0] == "####" and _HEADING.match(text, found.end()):
+            continue
+        if marker is None or _replaces(found, marker):
+            marker = found
     if marker is None:
         return None, False
     rest = text[marker.end() :]
@@ -92,6 +110,19 @@ def _stated(text: str) -> tuple[str | None, bool]:
                 return rest[: brace.start()], True
     inside, closed, _ = rest.partition("</answer>")
     return inside, bool(closed)
+
+
+def _replaces(later: re.Match[str], earlier: re.Match[str]) -> bool:
+    """Whether a marker gives a new answer, and is no remark on the earlier one."""
+    text, (start, end) = later.string, later.span()
+    if later[0][-1] in "{>" or _RETRACTION.match(text, end):
+        return True
+    if later[0] != "####" and (_REFERS_BACK.search(text, max(start - 30, 0), start) or _COMMENT.match(text, end)):
+        return False
+    # A box or a tag gives way to "Answer:" or "the final answer is", but otherwise only to a value that comes at once.
+    is_label = later[0][-1] == ":" or text[max(start - 8, 0) : start].lower().endswith(("final ", "correct "))
+    is_strict = earlier[0][-1] in "{>" and not is_label
+    return bool((_VALUE_AT_ONCE if is_strict else _VALUE_IN_SENTENCE).match(text, end))
 
 
 def _result(text: str) -> re.Match[str] | None:

@@ -32,9 +32,10 @@ class FinalAnswer(Reward):
     """1 if the response's final answer equals the row's answer, and 0 otherwise. None if the row has no answer.
 
     The final answer is the last value that follows `####`, `\\boxed{`, `<answer>` or "answer is", or else the last
-    number in the text. Of a sum such as 48 + 24 = 72 it is the result. A thought does not count, even if it was cut
-    off. Numbers are compared by value, so $1,250.00 is 1250 and 1/2 is 0.5. Where the row's answer is not a number,
-    such as `2\\sqrt{3}`, math-verify compares the two, which needs the `maths` extra.
+    number in the text. Of a sum such as 48 + 24 = 72 it is the result. A Markdown heading does not count, nor does a
+    later remark such as "this answer is 7 times 8", nor a thought, even if it was cut off. Numbers are compared by
+    value, so $1,250.00 is 1250 and 1/2 is 0.5. Where the row's answer is not a number, such as `2\\sqrt{3}`,
+    math-verify compares the two, which needs the `maths` extra.
 
     Args:
         column: The column with the answer, which may be a number, a formula or a worked solution.

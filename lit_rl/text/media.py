@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from lit_rl.errors import UsageError
 
-MEDIA_COLUMNS = frozenset({"image", "images", "audio", "audios", "video", "videos"})
+_KINDS = ("image", "img", "audio", "video")
+_FORMS = ("url", "uri", "link", "path", "file", "filename", "file_name", "filepath", "file_path", "bytes", "base64")
+_ENDINGS = ("", *(joint + form for joint in ("_", "-", " ", "") for form in _FORMS))
+MEDIA_COLUMNS = frozenset(map("".join, product(_KINDS, ("", "s"), _ENDINGS, ("", "s"))))  # image, audio_paths, …
 
 
 def refuse_media(row: Mapping[Any, Any], mend: str = "") -> None:

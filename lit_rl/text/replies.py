@@ -79,7 +79,7 @@ def read_reply(
         finished: Whether it stopped by itself.
     """
     recent = context if start is None else context[-len(start.encode()) - 16 :]
-    opened = opens_thought(tokenizer.decode(recent), start)
+    opened = opens_thought(tokenizer.decode(recent), start, written, finished)
     if start is None or getattr(tokenizer, "response_template", None) is None:
         return read_text(written, opened, schemas)._replace(tokens=len(ids))
     reply = read_text(written, opened)._replace(tokens=len(ids))
@@ -95,15 +95,20 @@ def read_reply(
     return _by_template(reply, parse, bool(schemas), finished)
 
 
-def opens_thought(prompt: str, start: str | None = None) -> bool:
-    """Whether what follows `prompt` is inside `<think>`. In a chat, only the reply's own turn can have opened it."""
+def opens_thought(prompt: str, start: str | None = None, written: str = "", finished: bool = True) -> bool:
+    """Whether the reply `written` starts inside `<think>`. In a chat, only its own turn can have opened that.
+
+    A plain prompt that goes on after the tag may only speak of it, as a reply shows by ending with no `</think>`.
+    """
     if start is not None:
         by_template = prompt.rstrip().removesuffix(start.strip()).rstrip().endswith(OPEN)
         begun = OPEN * by_template + start
         return begun.rfind(OPEN) > begun.rfind(CLOSE)
     before, found, after = prompt.rpartition(OPEN)
-    spoken_of = after.strip() and (_IN_A_SENTENCE.search(before[-8:]) or "<|" in after)
-    return bool(found) and CLOSE not in after and not spoken_of
+    if not found or CLOSE in after:
+        return False
+    spoken_of = _IN_A_SENTENCE.search(before[-8:]) or "<|" in after
+    return not after.strip() or (not spoken_of and (not finished or CLOSE in written.partition(OPEN)[0]))
 
 
 def read_text(written: str, opened: bool = False, schemas: Sequence[Schema] = ()) -> ParsedReply:

@@ -351,9 +351,10 @@ def test_a_model_trained_on_chats_takes_plain_prompts_as_chats():
     module.export("export")
     chat = [{"role": "system", "content": "be nice"}, {"role": "user", "content": "the cat"}]
     plain = tiny.module("RLOO", source="export")
+    plain.codec = plain.codec.framed(as_chat=False, system_prompt=None)
     expected = plain.generate([chat], temperature=0)
     assert plain.generate(["the cat"], temperature=0) != expected
-    for trained in (module, lit_rl.load("export")):
+    for trained in (module, lit_rl.load("export"), tiny.module("RLOO", source="export")):
         assert trained.generate(["the cat"], temperature=0) == expected
         assert_close(trained.log_probs(["the cat"], ["sat"]), plain.log_probs([chat], ["sat"]))
         (samples,) = tiny.trainer().predict(trained, TextDataModule(predict=["the cat"]))

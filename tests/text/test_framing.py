@@ -86,10 +86,56 @@ def test_an_export_with_the_built_in_template_parses_its_own_calls():
     ("chat", "options", "expected"),
     [(PLAIN, {}, Q.replace(" ", "\n")), (None, {}, "q\n\n"), (PLAIN, {"as_chat": False}, "q\n\n")],
 )
-def test_an_instruction_is_set_apart_from_its_output(chat, options, expected):
-    trained, rows = module(chat), [{"instruction": "Translate.", "input": "cat", "output": "chat"}]
+@pytest.mark.parametrize("asked", [{"instruction": "Translate.", "input": "cat"}, {"input": "Translate.\n\ncat"}])
+def test_an_instruction_is_set_apart_from_its_output(chat, options, expected, asked):
+    trained, rows = module(chat), [asked | {"output": "chat"}]
     assert trained_prompt(trained, rows, **options) == expected.replace("q", "Translate.\n\ncat")
     assert served_prompt(trained) == expected
+
+
+@pytest.mark.parametrize(("chat", "expected"), [(PLAIN, "<user>i<end>\n<assistant>"), (None, "i\n\n")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_row_is_framed_alike_in_any_place(chat, expected, order):
+    rows = [{"instruction": "i", "output": "o"}, *ROWS][::order]
+    data = TextDataModule(rows, rows[::-1])
+    data.prepare_for(module(chat), "fit")
+    for split, step in (("train", order), ("validation", -order)):
+        assert [tokenizer().decode(record["ids"]) for record in data.splits[split][""].records][::step] == [
+            expected,
+            "q",
+        ]
+    assert not data.findings.framing.as_chat
+
+
+def test_a_task_makes_its_own_turns_of_an_input_and_an_output():
+    class Task(TextDataModule):
+        def example(self, row):
+            return lit_rl.types.Example([row["input"], row["output"]])
+
+    data = Task([{"input": "q", "output": " a"}])
+    data.prepare_for(module(), "fit")
+    assert tokenizer().decode(data.splits["train"][""].records[0]["ids"]) == "q"
+
+
+def test_a_model_trained_on_chat_rows_is_served_as_a_chat():
+    trained, chats = module(), [{"messages": [user(), reply("a")]}]
+    expected = trained_prompt(trained, chats)
+    trained.export("first")
+    assert served_prompt(trained) == served_prompt(lit_rl.load("first")) == plain_prompt("first") == expected
+    assert trained_prompt(tiny.module("GRPO", source="first", group_size=2), ["q"]) == expected
+    for rows, options in ((chats + ROWS, {}), (chats, {"as_chat": False})):
+        trained_prompt(trained := module(), rows, **options)
+        assert served_prompt(trained) == "q"
+
+
+def test_a_reward_model_trained_on_chat_rows_scores_strings_as_chats():
+    trained = lit_rl.RewardModel(source("llama"), lr=1e-2)
+    tiny.fit(trained, [{"prompt": [user()], "chosen": [reply("a")], "rejected": [reply("b")]}])
+    names = run_card(trained)
+    prompts, replies = names["prompts"], names["replies"]
+    expected = trained.score([[{"role": "user", "content": prompt}] for prompt in prompts], replies).tolist()
+    assert names["scores"].tolist() == pytest.approx(expected, abs=1e-4)
+    assert Classifier("out")(prompts, replies) == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_instructions_history_is_set_apart_too():

@@ -83,7 +83,20 @@ def test_a_response_template_may_know_other_marks_of_a_thought():
     ],
 )
 def test_which_prompts_open_a_thought(prompt, start, opened):
-    assert opens_thought(prompt, start) == opened
+    assert opens_thought(prompt, start, finished=False) == opened
+
+
+@pytest.mark.parametrize(
+    ("prompt", "scores"),
+    [
+        ("Start with the tag: <think>. What is 3*4?", [1, 0, 1, 0]),
+        ("Format: <think> reasoning, then the answer.\n3*4=", [1, 0, 1, 0]),
+        ("3*4= <think>\n", [0, 0, 1, 0]),
+    ],
+)
+def test_the_reply_shows_whether_a_tag_inside_a_plain_prompt_opened_a_thought(prompt, scores):
+    replies, rows = (" 12", " 12…", "7</think>12", "12</think>7"), [{"prompt": prompt, "answer": 12}]
+    assert [play([reply], rows, FinalAnswer()).rewards.item() for reply in replies] == scores
 
 
 def test_a_plain_prompt_opens_a_thought_for_prefixes_and_comparisons_too():

@@ -37,6 +37,15 @@ def test_sft_asks_what_a_label_of_0_means(spell):
     assert len(tiny.prepared(data, columns={"class_label": "label"})[1].records) == 5
 
 
+@pytest.mark.parametrize("labels", [[0, 1, "unsure"], [0, 1, 99], [-1, 1, 1], [-1.0, 1.0, None]])
+def test_sft_asks_whatever_other_labels_there_are(labels):
+    with pytest.raises(UsageError, match="first at train row 1.*'good': 'label'"):
+        tiny.prepared(labelled(labels))
+    good = tiny.prepared(labelled(labels[:2]), columns={"good": "label"})[1].records
+    assert [record["origin"] for record in good] == ["train row 2"]
+    assert len(tiny.prepared(labelled(labels), columns={"class_label": "label"})[1].records) == 3
+
+
 def test_labels_are_judged_across_blocks_and_sources():
     with pytest.raises(UsageError, match="first at train row 7"):
         tiny.prepared(stream(labelled([1] * 6 + [0])))[1].size(8)
@@ -57,6 +66,10 @@ def test_a_label_that_is_the_reply_is_learnt():
         ("IMAGE", {"bytes": b"\x89PNG", "path": None}),
         ("audio", {"array": np.zeros(4), "sampling_rate": 8}),
         ("video", b"\0"),
+        ("image_url", "cat.png"),
+        ("imagePath", "cat.png"),
+        ("audio_file", "cat.wav"),
+        ("video_paths", ["cat.mp4"]),
     ],
 )
 def test_media_is_refused_until_it_is_renamed(name, value):
