@@ -9,12 +9,13 @@ from transformers import GenerationConfig
 from lit_rl.errors import require
 from lit_rl.models.policy import Policy
 from lit_rl.sampling.constraints import Stops, forbid_repeats, token_limits
+from lit_rl.sampling.prefill import piece_width
 from lit_rl.sampling.settings import Sampling
 from lit_rl.types import Completions, Rows, Sequences, padded
 
 
 @torch.no_grad()
-def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops) -> Completions:
+def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops, prefill_tokens: int) -> Completions:
     """The best `prompts.group_size` beams of each prompt, best first."""
     count = prompts.group_size
     require(
@@ -27,7 +28,9 @@ def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops)
     policy.core.generation_config = GenerationConfig()  # Or it would fill in every setting left unsaid.
     try:
         beams = [
-            beam for ids, real, limit in firsts for beam in _search(policy, ids[real], limit, sampling, stops, count)
+            beam
+            for ids, real, limit in firsts
+            for beam in _search(policy, ids[real], limit, sampling, stops, count, prefill_tokens)
         ]
     finally:
         policy.core.generation_config = stored
@@ -46,7 +49,7 @@ def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops)
 
 
 def _search(
-    policy: Policy, prompt: Tensor, limit: int, sampling: Sampling, stops: Stops, count: int
+    policy: Policy, prompt: Tensor, limit: int, sampling: Sampling, stops: Stops, count: int, prefill_tokens: int
 ) -> list[tuple[list[int], bool]]:
     inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
     if policy.has_encoder:
@@ -66,7 +69,9 @@ def _search(
         found = torch.isin(ids[:, -1], ids.new_tensor(stops.ids))
         return found | stops.reached_string(ids[:, start:], lengths(ids), sampling.min_new_tokens)
 
+    width = len(prompt) if policy.has_encoder else piece_width(policy, sampling.num_beams, len(prompt), prefill_tokens)
     config = GenerationConfig(
+        prefill_chunk_size=width if width < len(prompt) else None,
         num_beams=sampling.num_beams,
         num_return_sequences=count,
         max_new_tokens=limit,

@@ -11,6 +11,8 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from lit_rl.models.policy import Policy
+from lit_rl.sampling.memory import batches
+from lit_rl.sampling.prefill import extend_in_pieces, piece_width
 from lit_rl.types import Rows, Sequences
 
 
@@ -56,8 +58,8 @@ class Decoding:
     # Rows that have ended are dropped once only this share goes on. Dropping them copies a cache.
     DROP_AT = 1.0
 
-    def __init__(self, policy: Policy, prompts: Rows, rows: Tensor) -> None:
-        self.policy, self.rows = policy, rows
+    def __init__(self, policy: Policy, prompts: Rows, rows: Tensor, prefill_tokens: int) -> None:
+        self.policy, self.rows, self.prefill_tokens = policy, rows, prefill_tokens
         self._start(prompts.select(rows).trimmed())
 
     def advance(self, tokens: Tensor, live: Tensor) -> bool:
@@ -93,8 +95,9 @@ class CausalDecoding(Decoding):
 
     def _start(self, prompts: Rows) -> None:
         ids, mask, owner = prompts.distinct_prompts()
-        hidden, self.cache = self.policy.extend(ids, mask, None)
-        self.hidden, self.mask = hidden[owner, -1], mask
+        width = piece_width(self.policy, len(ids), ids.shape[1], self.prefill_tokens)
+        hidden, self.cache = extend_in_pieces(self.policy, ids, mask, width)
+        self.hidden, self.mask = hidden[owner], mask
         self._keep(owner)
         _make_room(self.cache)
 
@@ -113,12 +116,22 @@ class EncoderDecoding(Decoding):
 
     def _start(self, prompts: Rows) -> None:
         self.cache: Any = None
-        self.states, self.mask, owner = self.policy.encode(prompts)
+        self.states, self.mask, owner = self._encode(prompts)
         prefix = owner.new_tensor(self.policy.decoder_prefix).expand(len(self.states), -1)
         self._append(prefix, torch.ones_like(prefix))
         self.hidden = self.hidden[owner]
         self._keep(owner)
         _make_room(self.cache)
+
+    def _encode(self, prompts: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """As `Policy.encode`, a few prompts at a time. An encoder looks both ways, so it must see each one whole."""
+        ids, mask, owner = prompts.distinct_prompts()
+        distinct, states, masks = Rows(prompt_ids=ids, prompt_mask=mask), [], []
+        for part in batches(mask.sum(1).tolist(), self.prefill_tokens):
+            encoded, real, _ = self.policy.encode(distinct.select(part))
+            states.append(F.pad(encoded, (0, 0, 0, ids.shape[1] - real.shape[1])))
+            masks.append(F.pad(real, (0, ids.shape[1] - real.shape[1])))
+        return torch.cat(states), torch.cat(masks), owner
 
     def _append(self, tokens: Tensor, live: Tensor) -> None:
         options = {str(self.policy.cache_argument): self.cache, "use_cache": True}
@@ -130,6 +143,6 @@ class EncoderDecoding(Decoding):
         self.cache.reorder_cache(rows)
 
 
-def start_decoding(policy: Policy, prompts: Rows, rows: Tensor) -> Decoding:
+def start_decoding(policy: Policy, prompts: Rows, rows: Tensor, prefill_tokens: int) -> Decoding:
     cached = EncoderDecoding if policy.has_encoder else CausalDecoding
-    return (cached if policy.shortcuts.cached_decoding else Decoding)(policy, prompts, rows)
+    return (cached if policy.shortcuts.cached_decoding else Decoding)(policy, prompts, rows, prefill_tokens)

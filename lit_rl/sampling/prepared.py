@@ -22,14 +22,18 @@ from lit_rl.models.policy import Policy
 ROOM, GPU_SHARE = 2**32, 1 / 4
 
 
-class PreparedWeights:
-    """The copies for a policy as it is now, under the autocast that is now on."""
+def usual_room(device: torch.device) -> int:
+    return int(GPU_SHARE * torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else ROOM
 
-    def __init__(self, policy: Policy) -> None:
+
+class PreparedWeights:
+    """The copies for a policy as it is now, under the autocast that is now on. They take at most `room` bytes."""
+
+    def __init__(self, policy: Policy, room: int | None = None) -> None:
         self.policy, device = policy, policy.device
         self.forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         self.merged: dict[tuple[nn.Module, str], Tensor] = {}
-        self.room = GPU_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else ROOM
+        self.room = usual_room(device) if room is None else room
         with policy.autocast():
             casts = torch.is_autocast_enabled(device.type)
             self.dtype = torch.get_autocast_dtype(device.type) if casts else torch.float32

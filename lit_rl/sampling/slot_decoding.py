@@ -1,7 +1,6 @@
 """Decoding in a cache of fixed shape. A finished row's slot goes to a waiting one, or is kept for its next turn."""
 
 from collections.abc import Iterator
-from itertools import groupby, islice
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from lit_rl.models.network import align_left
 from lit_rl.models.policy import Policy
 from lit_rl.sampling.graphs import Graphs
+from lit_rl.sampling.memory import PREFILL_TOKENS, batches
 from lit_rl.sampling.slots import Slots
 from lit_rl.types import Rows
 
@@ -21,13 +21,15 @@ class SlotDecoding:
 
     hidden: Tensor
 
-    def __init__(self, policy: Policy, size: int, graphs: bool) -> None:
-        self.slots = Slots(policy, size)
+    def __init__(self, policy: Policy, size: int, graphs: bool, prefill_tokens: int = PREFILL_TOKENS) -> None:
+        self.slots, self.prefill_tokens = Slots(policy, size), prefill_tokens
         self.step = Graphs(self.slots).step if graphs else self.slots.step
         self.interval = CPU_CHECK_INTERVAL if policy.device.type == "cpu" else ACCELERATOR_CHECK_INTERVAL
         self.owners = torch.zeros_like(self.slots.lengths)  # the row in each slot
         self.episodes = torch.full_like(self.owners, -1)  # and its episode
         self.count = self.waiting = self.steps = self.longest = 0
+        # Computed prompts: their cache, the state after each, and which of them each of the next rows has.
+        self.ready: tuple[Slots, Tensor, list[int]] | None = None
 
     @property
     def rows(self) -> Tensor:
@@ -38,7 +40,8 @@ class SlotDecoding:
         self.prompts, self.limit, self.steps = prompts, limit, 0
         self.slots.most = prompts.prompt_ids.shape[1] + limit
         if not self._resume():
-            self.queue, self.waiting = self._prefilled(), len(prompts)
+            self.queue = _prompt_batches(prompts, len(self.owners), self.prefill_tokens)
+            self.ready, self.waiting = None, len(prompts)
             self.count = min(len(prompts), len(self.owners))
             self.episodes.fill_(-1)
             self._admit(torch.arange(self.count, device=self.owners.device))
@@ -71,14 +74,6 @@ class SlotDecoding:
             self.hidden = self.step(tokens)
         self.slots.lengths[: self.count] += live
 
-    def _prefilled(self) -> Iterator[tuple[Slots, int, Tensor]]:
-        """For each row in turn: a cache that holds its prompt, its slot there, and the state after the prompt."""
-        for piece in self.prompts.split(len(self.owners)):
-            ids, mask, owner = piece.distinct_prompts()
-            source = Slots(self.slots.model, len(ids))
-            hidden = source.feed(*align_left(ids, mask))
-            yield from ((source, slot, hidden) for slot in owner.tolist())
-
     def _admit(self, free: Tensor) -> None:
         """Give the `free` slots to the next rows that wait."""
         first = len(self.prompts) - self.waiting
@@ -87,15 +82,22 @@ class SlotDecoding:
         if "episode" in self.prompts.extras:
             self.episodes[free] = self.prompts.extras["episode"][rows]
         states: list[Tensor] = []
-        for source, entries in groupby(islice(self.queue, len(free)), lambda entry: entry[0]):
-            _, places, (hidden, *_) = zip(*entries, strict=True)
-            done, theirs = sum(map(len, states)), free.new_tensor(places)
-            self.slots.copy(free[done : done + len(theirs)], source, theirs)
-            states.append(hidden[theirs])
+        while (done := sum(map(len, states))) < len(free):
+            states.append(self._copy_prompts(free[done:]))
         self.hidden = self.hidden.index_copy(0, free, torch.cat(states)) if first else torch.cat(states)
         self.waiting -= len(free)
-        if not self.waiting:
-            self.queue = iter(())  # frees the last prompts
+
+    def _copy_prompts(self, free: Tensor) -> Tensor:
+        """Fill the first of the `free` slots from one batch of prompts, and return the states of those it filled."""
+        if self.ready is None:
+            ids, mask, places = next(self.queue)
+            source = Slots(self.slots.model, len(ids))
+            self.ready = source, source.feed(ids, mask, self.prefill_tokens), places
+        source, hidden, places = self.ready
+        theirs, rest = free.new_tensor(places[: len(free)]), places[len(free) :]
+        self.ready = (source, hidden, rest) if rest else None
+        self.slots.copy(free[: len(theirs)], source, theirs)
+        return hidden[theirs]
 
     def _resume(self) -> bool:
         """If every row's episode has a slot, feed each the tokens that its slot lacks."""
@@ -109,7 +111,7 @@ class SlotDecoding:
         ids, mask = align_left(self.prompts.prompt_ids[self.rows], self.prompts.prompt_mask[self.rows])
         known = self.slots.rewind(ids, mask.sum(1) - 1)
         new = mask & (torch.arange(ids.shape[1], device=ids.device) >= known[:, None])
-        self.hidden = self.slots.feed(*align_left(ids, new))
+        self.hidden = self.slots.feed(*align_left(ids, new), self.prefill_tokens)
         return True
 
     def _bring_forward(self, wanted: Tensor) -> Tensor:
@@ -121,3 +123,12 @@ class SlotDecoding:
             for tensor in (self.owners, self.episodes, self.slots.lengths, *self.slots.stores):
                 tensor[here] = tensor[there]
         return torch.arange(self.count, device=wanted.device).index_copy(0, holes, strays)
+
+
+def _prompt_batches(prompts: Rows, size: int, tokens: int) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
+    """The ids and mask of distinct prompts that are computed together, and which of them each of their rows has."""
+    for piece in prompts.split(size):
+        ids, mask, owner = piece.distinct_prompts()
+        owners = owner.tolist()
+        for part in batches(mask.sum(1).tolist(), tokens):
+            yield *align_left(ids[part], mask[part]), [i - part.start for i in owners if part.start <= i < part.stop]

@@ -1,0 +1,58 @@
+"""Long prompts in pieces, for a model that uses its own cache.
+
+transformers builds a mask of every new token against every token, so only a few new tokens are given at a time.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lit_rl.internals import attention_of
+from lit_rl.models.policy import Policy
+from lit_rl.models.probe import fault
+from lit_rl.sampling.memory import queries_at_once
+from lit_rl.types import Sequences
+
+
+def piece_width(policy: Policy, rows: int, length: int, tokens: int) -> int:
+    """How many columns of `[rows, length]` prompts go in one pass: all, if the model cannot continue a prompt."""
+    config = policy.text_config
+    heads = getattr(config, "num_attention_heads", 1)
+    planes = 1 if attention_of(config) == "sdpa" else heads  # a mask alone, or each head's scores
+    width = min(max(1, tokens // rows), queries_at_once(rows * planes * length, policy.width // 8))
+    # Longrope would turn the first pieces as it turns a short prompt.
+    whole = width >= length or (policy.rope_switch is not None and length > policy.rope_switch)
+    return length if whole or not policy.passes("long prompts in pieces", lambda x: _trial(policy, x)) else width
+
+
+def extend_in_pieces(policy: Policy, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Any]:
+    """The state after each of these prompts, which are padded on the left, and their cache."""
+    cache = None
+    for end in reversed(range(ids.shape[1], 0, -width)):
+        hidden, cache = policy.extend(ids[:, max(end - width, 0) : end], mask[:, :end], cache)
+    return hidden[:, -1], cache
+
+
+def _trial(policy: Policy, rows: Sequences) -> Tensor:
+    """The states of `rows` after prompts in pieces. A lost recurrent state may hardly show there, so it is compared."""
+    ids, mask = rows.prompt_ids, rows.prompt_mask
+    (hidden, cache), (_, whole) = (extend_in_pieces(policy, ids, mask, width) for width in (2, ids.shape[1]))
+    for ours, theirs in zip(_recurrent_states(cache), _recurrent_states(whole), strict=True):
+        if fault(policy, ours.clone, theirs.clone):
+            raise NotImplementedError("its recurrent state does not carry over from one piece to the next")
+    states = [hidden]
+    for column in rows.completion_ids.T[:-1]:
+        mask = F.pad(mask, (0, 1), value=True)
+        hidden, cache = policy.extend(column[:, None], mask, cache)
+        states.append(hidden[:, -1])
+    return torch.stack(states, 1)[rows.mask]
+
+
+def _recurrent_states(cache: Any) -> list[Tensor]:
+    found: list[Any] = []
+    for layer in getattr(cache, "layers", [cache]):
+        held = getattr(layer, "recurrent_states", None)
+        found += list(held.values()) if isinstance(held, dict) else held if isinstance(held, list) else [held]
+    return [state for state in found if isinstance(state, Tensor)]
