@@ -12,10 +12,10 @@ import torch
 from lit_rl.algorithms import SFT
 from lit_rl.engines.publishing import current_weights, published_names, write_weights
 from lit_rl.engines.remote_sampler import EngineSampler
-from lit_rl.engines.startup import TEXT, check_features, check_servers
+from lit_rl.engines.startup import TEXT, check_features, check_servers, published_dtype
 from lit_rl.errors import require
 from lit_rl.models.adapters import is_adapted
-from lit_rl.models.load import Source, resolve_dtype
+from lit_rl.models.load import Source
 from lit_rl.rollouts.engine import VERSION_PREFIX, Engine, Reply, Weights
 from lit_rl.sampling import Sampling
 
@@ -34,13 +34,14 @@ def check_engine(engine: Engine, policy: Source, **settings: Any) -> list[str]:
     module = SFT(policy, **settings)
     network, codec = module.policy, module.codec
     check_features(engine, network, codec)
+    dtype = published_dtype(engine, threading.Event())
     with tempfile.TemporaryDirectory(dir=engine.folder) as root:
         Path(root).chmod(0o755)  # The server may run as another user.
 
         def published() -> EngineSampler:
             version = f"{VERSION_PREFIX}{uuid.uuid4().hex[:12]}"
             weights = Weights(Path(root, version).resolve(), version, is_adapted(network.model))
-            state = current_weights(network, published_names(network), resolve_dtype(engine.dtype))
+            state = current_weights(network, published_names(network), dtype)
             write_weights(network, state, weights.folder)
             return EngineSampler(engine, codec, weights, threading.Event())
 

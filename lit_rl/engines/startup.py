@@ -1,6 +1,7 @@
 """What an engine cannot do, and a server that is not the policy, refused before anything is trained."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from lit_rl.engines.remote_sampler import EngineSampler, check_sampling, completions_of
+from lit_rl.engines.remote_sampler import EngineSampler, check_sampling, completions_of, require_room
+from lit_rl.engines.retrying import Caller
 from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
+from lit_rl.models.load import resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.rollouts.engine import Engine
 from lit_rl.sampling import Sampling
@@ -34,15 +37,36 @@ def check_features(engine: Engine, policy: Policy, codec: Codec, **samplings: Sa
         "lora" in engine.features or not is_adapted(policy.model),
         f"{engine} cannot load an adapter. Remove `lora`, or use another engine.",
     )
+    if is_adapted(policy.model):
+        adapter = policy.model.active_peft_config.to_dict()
+        unservable = ", ".join(f"{name}={adapter[name]!r}" for name in engine.unservable(adapter))
+        require(
+            not unservable,
+            f"{engine} cannot serve an adapter with {unservable}. Take that out of `lora`, or remove `engine`.",
+        )
     for argument, sampling in samplings.items():
         check_sampling(engine, sampling, codec, argument)
+
+
+def check_context(engine: Engine, tokens: int, stopping: threading.Event) -> None:
+    """Refuse a server that has no room for `tokens`: the longest prompt with its response, or the longest episode."""
+    for server, context in Caller(engine, stopping).ask_each(lambda server: (server, server.context())):
+        require_room(server, context, tokens)
+
+
+def published_dtype(engine: Engine, stopping: threading.Event) -> torch.dtype:
+    """The type in which to write whole weights: the one that was asked for, or else the servers', or else fp32."""
+    if engine.dtype:
+        return resolve_dtype(engine.dtype)
+    served = set(Caller(engine, stopping).ask_each(lambda server: server.served_dtype()))
+    return resolve_dtype(served.pop() if len(served) == 1 else None)
 
 
 def _check_tokenizers(sampler: EngineSampler) -> None:
     tokenizer = sampler.codec.tokenizer
     text = TEXT + "".join(list(tokenizer.get_added_vocab())[-8:])
     ours = tokenizer.encode(text, add_special_tokens=False)
-    answers = sampler.persist([(server, partial(server.tokenize, text)) for server in sampler.servers])
+    answers = sampler.ask_each(lambda server: server.tokenize(text))
     for server, theirs in zip(sampler.servers, answers, strict=True):
         require(
             theirs is None or theirs == ours,

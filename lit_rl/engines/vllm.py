@@ -3,9 +3,12 @@
 import copy
 import json
 import os
+import re
 import ssl
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -23,6 +26,13 @@ CLOSED_ROUTES = {
 }
 # Whatever a request leaves out would follow the server's own settings.
 NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+# Settings of peft's LoraConfig that vLLM refuses, and the values of `init_lora_weights` that it takes.
+UNSERVABLE = ["use_dora", "use_bdlora", "use_qalora", "modules_to_save", "lora_bias"]
+UNSERVABLE += ["alora_invocation_tokens", "layer_replication"]
+PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica")
+BUSY = (408, 429)  # HTTP statuses that ask for another try
+LOOKS = 4  # at a server's progress, within one `timeout`
+TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.*", re.MULTILINE)
 
 
 class VLLM(Engine):
@@ -32,8 +42,8 @@ class VLLM(Engine):
         url: Such as "http://127.0.0.1:8000", or a list of them. A server works for one run at a time.
         folder: Where to write the weights, which the servers must see under the same path. By default the Trainer's
             `default_root_dir`.
-        dtype: The type in which to write whole weights; by default fp32. The server's own type halves the files.
-        timeout: The seconds that one request may take.
+        dtype: The type in which to write whole weights; by default the server's own.
+        timeout: The seconds for which a server may make no progress. A request waits for as long as it makes some.
         retries: Further tries after a failure, before the run is saved and stopped.
         pause: Seconds before the first retry. It doubles each time, up to a minute.
         concurrency: The most requests that one rank has under way.
@@ -41,10 +51,12 @@ class VLLM(Engine):
     """
 
     features = frozenset({"top_k", "top_p", "min_new_tokens", "stop_strings", "lora"})
+    max_stop_strings = 4
     mends: ClassVar[Mapping[str, str]] = {
         "model": "Start it as `vllm serve POLICY`, or for an adapter with its base model.",
         "tokenizer": "Start it with --tokenizer and the policy's.",
         "log_probs": "Start it with --logprobs-mode processed_logprobs.",
+        "context": "Start it with a larger --max-model-len.",
     }
 
     def __init__(
@@ -67,6 +79,7 @@ class VLLM(Engine):
         self.folder, self.dtype, self.timeout = folder, dtype, timeout
         self.retries, self.pause, self.concurrency, self.tolerance = retries, pause, concurrency, tolerance
         self._under_way: set[Future[Any]] = set()
+        self._answered = 0.0  # when the server last finished a sample of ours
 
     def __str__(self) -> str:
         return f"vLLM at {', '.join(self.urls)}"
@@ -118,9 +131,14 @@ class VLLM(Engine):
             "return_weight_versions": True,
         }
         answer = self._ask("/v1/completions", body)
-        choice = answer["choices"][0]
+        choice, self._answered = answer["choices"][0], time.monotonic()
         if choice["finish_reason"] not in ("stop", "length"):
             raise RuntimeError(f"a request ended with {choice['finish_reason']!r}.")
+        require(
+            choice["finish_reason"] == "stop" or len(choice["token_ids"]) >= sampling.max_new_tokens,
+            f"It cut a response at {len(choice['token_ids'])} of {sampling.max_new_tokens} tokens. "
+            f"{self.mends['context']} Add --generation-config vllm, so that the model's own limit does not apply.",
+        )
         if weights.adapter:
             version = answer["model"]
         else:
@@ -132,34 +150,82 @@ class VLLM(Engine):
     def tokenize(self, text: str) -> list[int]:
         return self._ask("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
 
+    def context(self) -> int:
+        return self._ask("/tokenize", {"prompt": "a", "add_special_tokens": False})["max_model_len"]
+
+    def served_dtype(self) -> str | None:
+        response = self._send("/server_info")
+        if response.status_code == 404:  # A server for adapters does not have this route.
+            return None
+        found = re.search(r"\bdtype=torch\.(\w+)", self._text("/server_info", response))
+        return found[1] if found else None
+
+    def unservable(self, adapter: Mapping[str, Any]) -> list[str]:
+        faults = {name: adapter.get(name) for name in UNSERVABLE}
+        faults["bias"] = adapter.get("bias", "none") != "none"
+        faults["init_lora_weights"] = str(adapter.get("init_lora_weights", True)).lower() not in PLAIN_STARTS
+        return [name for name, fault in faults.items() if fault]
+
     def interrupt(self) -> None:
         for request in self._under_way.copy():
             request.cancel()
 
     def _ask(self, route: str, body: dict[str, Any] | None = None, answers: bool = True) -> Any:
-        """POST `body`, or GET. The request runs on the event loop, where it can be cut off at any point."""
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        require(key.isascii() and key.isprintable(), f"{KEY_VARIABLE} has characters that a key cannot have.")
-        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"} if key else {}
+        text = self._text(route, self._send(route, body))
+        return json.loads(text) if answers and text else None
+
+    def _send(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """POST `body`, or GET. Time in the server's queue does not count against the `timeout`."""
+        with self._request(route, body) as request:
+            progressed, counted = time.monotonic(), None
+            while time.monotonic() < max(progressed, self._answered) + self.timeout:
+                with suppress(TimeoutError):
+                    return request.result(self.timeout / LOOKS)
+                if counters := self._token_counters():
+                    progressed = progressed if counted in (None, counters) else time.monotonic()
+                    counted = counters
+        raise TimeoutError(f"{route} gave no answer within the `timeout`: {self.timeout:g} seconds without progress.")
+
+    def _token_counters(self) -> list[str]:
+        """They move while the server works, for any rank and on responses that are far from their end."""
+        with self._request("/metrics") as request, suppress(TimeoutError):
+            return TOKEN_COUNTERS.findall(request.result(self.timeout / LOOKS).text)
+        return []
+
+    @contextmanager
+    def _request(self, route: str, body: dict[str, Any] | None = None) -> Iterator[Future[Any]]:
+        """It runs on the event loop, where it can be cut off at any point."""
+        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {_key()}"} if _key() else {}
         request = start(_client(os.getpid()).request(method, self.urls[0] + route, json=body, headers=headers))
         self._under_way.add(request)
         try:
-            response = request.result(self.timeout)
-        except TimeoutError:
-            raise TimeoutError(f"{route} gave no answer within the `timeout` of {self.timeout:g} seconds.") from None
+            yield request
         finally:
             request.cancel()
             self._under_way.discard(request)
+
+    def _text(self, route: str, response: Any) -> str:
+        """An answer's text. A refusal that no retry can mend is a `UsageError`."""
         status, text = response.status_code, response.text
         if status == 200:
-            return json.loads(text) if answers and text else None
+            return text
         require(status not in (401, 403), f"It answers HTTP {status}. Set {KEY_VARIABLE} to its key.")
-        if status == 404 and route in CLOSED_ROUTES and '"error"' not in text:  # vLLM's own errors have that key.
+        own = '"error"' in text  # vLLM's own errors have that key.
+        if status == 404 and route in CLOSED_ROUTES and not own:
             raise UsageError(f"It has no route {route}. {CLOSED_ROUTES[route]}")
-        message = f"{route} answered HTTP {status}: {(text.replace(key, '***') if key else text)[:500]}"
+        message = f"{route} answered HTTP {status}: {(text.replace(_key(), '***') if _key() else text)[:500]}"
+        require("max_lora_rank" not in text, f"{message} Start it with a larger --max-lora-rank.")
         if route in ("/collective_rpc", "/v1/load_lora_adapter"):
             message += f" The server must be able to read the engine's `folder`. {self.mends['model']}"
+        forgot_adapter = status == 404 and own and route in ("/v1/completions", "/v1/unload_lora_adapter")
+        require(status >= 500 or status in BUSY or forgot_adapter, message)
         raise RuntimeError(message)
+
+
+def _key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    require(key.isascii() and key.isprintable(), f"{KEY_VARIABLE} has characters that a key cannot have.")
+    return key
 
 
 @cache

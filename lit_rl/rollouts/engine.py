@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from lit_rl.sampling import Sampling
 
@@ -69,16 +69,18 @@ class Engine:
     Attributes:
         features: What it can do besides a temperature, a limit and stop ids: names of `Sampling`'s other settings,
             "stop_strings" and "lora".
+        max_stop_strings: The most that one request may have, if there is a limit.
         concurrency: The most calls of `generate` that one rank makes at once, each on a thread of its own.
         retries: Further tries after a failure.
         pause: Seconds before the first of them. It doubles each time, up to a minute.
         tolerance: How far its log-probs may be from the policy's at start-up, in nats per token.
         folder: Where to write the weights; by default the Trainer's `default_root_dir`.
-        dtype: The type in which to write them; by default fp32.
-        mends: What to tell a user whose server has the wrong model, tokenizer or kind of log-probs.
+        dtype: The type in which to write them; by default what `served_dtype` says, or else fp32.
+        mends: What to tell a user whose server has the wrong model, tokenizer, kind of log-probs or context.
     """
 
     features: frozenset[str] = frozenset()
+    max_stop_strings: int | None = None
     concurrency: int = 1
     retries: int = 8
     pause: float = 2.0
@@ -89,6 +91,7 @@ class Engine:
         "model": "Start the server with the policy's model.",
         "tokenizer": "Start the server with the policy's tokenizer.",
         "log_probs": "It must return those of the distribution that it draws from.",
+        "context": "Start the server with a longer context.",
     }
 
     def load(self, weights: Weights) -> None:
@@ -105,6 +108,18 @@ class Engine:
     def tokenize(self, text: str) -> list[int] | None:
         """The server's ids for `text`, without BOS or EOS, to compare tokenizers. None if it has no tokenizer."""
         return None
+
+    def context(self) -> int | None:
+        """The most tokens that a prompt and its response may have together. None if that is not known."""
+        return None
+
+    def served_dtype(self) -> str | None:
+        """The type in which the server holds its weights, such as "bfloat16". None if that is not known."""
+        return None
+
+    def unservable(self, adapter: Mapping[str, Any]) -> list[str]:
+        """The names of those settings of an adapter, given as peft's config, that the server cannot follow."""
+        return []
 
     def interrupt(self) -> None:
         """Make the calls that are under way end soon. Otherwise a run that is stopped waits for them."""

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-WEIGHT_ROUTES = ("/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/weight_info")
+WEIGHT_ROUTES = ("/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/weight_info", "/server_info")
 LORA_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
@@ -26,6 +26,7 @@ class StandIn:
     def __init__(self, model, tokenizer, port=0, mode="processed_logprobs", closed=(), key=None):
         self.first, self.tokenizer, self.mode, self.closed, self.key = model, tokenizer, mode, closed, key
         self.port, self.lock, self.log, self.connections = port, threading.Lock(), [], []
+        self.context, self.tokens = 512, 0
         self.before = self.after = lambda *_: None
         self.start()
 
@@ -52,6 +53,8 @@ class StandIn:
             return 401, {"error": "Unauthorized"}
         if route in self.closed:
             return 404, {"detail": "Not Found"}
+        if route == "/metrics":
+            return 200, f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}.0\n'
         try:
             self.before(route, body)
             with self.lock, torch.no_grad():
@@ -68,7 +71,10 @@ class StandIn:
 
     def tokenize(self, prompt, add_special_tokens=True):
         ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        return {"count": len(ids), "max_model_len": 512, "tokens": ids}
+        return {"count": len(ids), "max_model_len": self.context, "tokens": ids}
+
+    def server_info(self):
+        return {"vllm_config": f"model='tiny', dtype={self.model.dtype}, kv_cache_dtype=auto"}
 
     def weight_info(self):
         return {"weight_version": self.version}
@@ -104,7 +110,7 @@ class StandIn:
             raise Refused(404, f"The model `{model}` does not exist.")
         network, generator = self.adapters.get(model, self.model), torch.Generator().manual_seed(seed)
         ids, log_probs, reason = [], [], "length"
-        while len(ids) < max_tokens and reason == "length":
+        while len(ids) < min(max_tokens, self.context - len(prompt)) and reason == "length":
             raw = network(torch.tensor([prompt + ids]), use_cache=False).logits[0, -1]
             scores = raw / (temperature or 1)
             if len(ids) < min_tokens:

@@ -15,6 +15,7 @@ from types import ModuleType
 import pytest
 
 import lit_rl
+from lit_rl.engines.vllm import UNSERVABLE
 from tests import tiny
 
 SOURCE = Path(os.environ.get("LIT_RL_VLLM", "")).resolve()
@@ -78,7 +79,7 @@ def exchanges(serve, monkeypatch):
 
 def test_requests_and_answers_are_vllms(exchanges):
     routers = "".join(file.read_text(encoding="utf-8") for file in SOURCE.glob("entrypoints/**/api_router.py"))
-    assert len({route for route, *_ in exchanges}) == 9
+    assert len({route for route, *_ in exchanges}) == 10
     for route, body, answer in exchanges:
         handler = re.search(
             rf'(?s)@router\.{"post" if body or "reset" in route else "get"}\(\s*"{route}".*?(\n\n\n|\Z)', routers
@@ -108,4 +109,7 @@ def test_a_worker_reloads_from_a_path_and_the_flags_exist():
         f'"--{flag}"' in source("engine/arg_utils.py")
         for flag in ("logprobs-mode", "generation-config", "enable-lora", "max-lora-rank")
     )
+    assert 'f"dtype={self.model_config.dtype}, "' in source("config/vllm.py")
+    assert all(f'"vllm:{kind}_tokens"' in source("v1/metrics/loggers.py") for kind in ("prompt", "generation"))
+    assert all(f"self.{name}" in source("lora/peft_helper.py") for name in UNSERVABLE)
     assert '"processed_logprobs"' in source("config/model.py")

@@ -162,6 +162,10 @@ def test_a_lasting_failure_saves_the_run_and_names_the_server(serve, cause, monk
         ({"key": "unknown"}, {}, "Set VLLM_API_KEY"),
         ({}, {"sampling": Sampling(exploration=0.1)}, "with exploration.*`sampling`"),
         ({}, {"eval_sampling": {"num_beams": 2}}, "with num_beams.*`eval_sampling`"),
+        ({}, {"lora": LORA | {"use_dora": True}}, "cannot serve an adapter with use_dora=True"),
+        ({}, {"lora": LORA | {"init_lora_weights": "pissa"}}, "init_lora_weights='pissa'"),
+        ({}, {"lora": LORA | {"modules_to_save": ["ln_f"]}}, "modules_to_save"),
+        ({}, {"sampling": Sampling(stop=["ab", "bc", "cd", "de", "ef"])}, "at most 4 stop strings"),
         ({}, {"family": "t5"}, "decoder-only"),
     ],
 )
