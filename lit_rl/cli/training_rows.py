@@ -26,12 +26,13 @@ def episode_columns(sample: Sample) -> dict[str, Any]:
 def with_new_reply(row: dict[str, Any], sample: Sample, renames: Mapping[str, str], table: bool) -> dict[str, Any]:
     """The row with the sample in the place of its reply. What held or judged the old one gets the prefix `old_`."""
     names = {name.lower() for name in row}
+    is_alpaca = "instruction" in names or {"input", "output"} <= names
     held = {*REPLY_COLUMNS, *(theirs.lower() for ours, theirs in renames.items() if ours in REPLY_COLUMNS)}
-    held = names & (held | ({"output", "response"} if "instruction" in names else set()))
+    held = names & (held | ({"output", "response"} if is_alpaca else set()))
     new, prompt = episode_columns(sample), sample["prompt"]
     if isinstance(prompt, str) and "turns" not in sample:
         exact = new if table else {}  # A table guards text that looks like a formula, but holds JSON as it is.
-        has_reply = held or "instruction" in names
+        has_reply = held or is_alpaca
         new = ({"prompt": prompt, "completion": sample["response"]} if has_reply else {}) | exact
     displaced = held | ({"reward", "label"} if held else set())
     result = {}

@@ -18,10 +18,9 @@ from safetensors import SafetensorError
 
 from lit_rl.engines.publishing import current_weights, published_names, write_weights
 from lit_rl.engines.remote_sampler import EngineSampler
-from lit_rl.engines.startup import check_again, check_features, check_servers
+from lit_rl.engines.startup import check_again, check_features, check_servers, published_dtype
 from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
-from lit_rl.models.load import resolve_dtype
 from lit_rl.models.sharing import sharing_copy
 from lit_rl.rollouts.engine import VERSION_PREFIX, Engine, Weights
 from lit_rl.runs.fsdp import FSDP2Strategy
@@ -80,6 +79,7 @@ class Servers:
         self.trainer, self.wait_for_queue = module.trainer, wait
         root = Path(engine.folder or self.trainer.default_root_dir).expanduser().resolve()
         self.folder = on_first_rank(self.trainer, lambda: root / f"{VERSION_PREFIX}{uuid.uuid4().hex[:12]}")
+        self.dtype = on_first_rank(self.trainer, lambda: published_dtype(engine, stopping))
         self.names, self.published = published_names(module.policy), 0
 
     def publish(self, queue: Queue) -> EngineSampler:
@@ -104,7 +104,7 @@ class Servers:
         weights = Weights(self.folder / str(number), f"{self.folder.name}-{number}", is_adapted(policy.model))
         state = {}
         if policy.sharded or self.trainer.is_global_zero:
-            state = current_weights(policy, self.names, resolve_dtype(self.engine.dtype), self.trainer.is_global_zero)
+            state = current_weights(policy, self.names, self.dtype, self.trainer.is_global_zero)
 
         def write() -> None:
             try:

@@ -22,6 +22,7 @@ LAYOUTS = [
     {"prompt": [USER], "completion": CHAT[1:]},
     {"instruction": "so", "input": "a", "output": "OLD"},
     {"instruction": "so", "response": "OLD"},
+    {"input": "so", "output": "OLD"},
     {"messages": CHAT},
     {"conversations": [{"from": "human", "value": "so"}, {"from": "gpt", "value": "OLD"}]},
     {"dialogue": ["so", "OLD"]},
