@@ -83,5 +83,5 @@ def test_best_and_then_sft(cli, saved):
     cli(*predict, f"--input={given}", "--model.reward=longest.of", "--output=best.jsonl")
     responses = [row["response"] for row in read_rows(Path("best.jsonl"))]
     assert [example.reply for example in read_back("best.jsonl")] == responses
-    assert "OLD" not in responses and len(responses) == 9
+    assert "OLD" not in responses and len(responses) == 10
     assert "Add that column" in cli(*predict, f"--input={given}", "--model.reward=FinalAnswer", fails=True)
