@@ -304,5 +304,5 @@ class OnlineBatch(MicroBatch):
 
     @property
     def ratio(self) -> Tensor:
-        """Each action's probability now, over its probability when it was sampled."""
+        """Each action's probability now, over its probability when the step began. In the first update it is 1."""
         return torch.where(self.mask, self.log_probs - self.old_log_probs, 0).exp()

@@ -21,6 +21,7 @@ from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, la
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
 from lit_rl.rollouts.refusals import Environments, check_chat, make_rules
+from lit_rl.training.anchors import anchored, importance_weights, sampler_gaps, with_anchors
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.training.divergence import with_kl
 from lit_rl.training.evaluation import Evaluation
@@ -61,11 +62,11 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         kl_target: Nats per response. If given, the coefficient adapts towards it.
         kl_horizon: The number of samples over which the coefficient adapts.
         kl_estimator: "exact" sums over the vocabulary; "k1" and "k3" use only the sampled token.
-        max_update_kl: Ends a rollout's updates once the policy is this many nats per token from the sampler.
+        max_update_kl: Ends a rollout's updates once they have moved the policy this many nats per token.
         engine: What samples during a fit, such as `VLLM(url)`; by default the policy itself.
         max_lag: How many steps old the weights may be that sample a rollout. Above 0, the next rollouts are
             collected while this one trains.
-        importance_cap: The largest weight that the correction for an engine or for lag gives a token.
+        importance_cap: The largest weight that a token gets where the sampler differs from the policy.
     """
 
     view = "prompts"
@@ -194,6 +195,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         advantages = torch.where(whole.mask, self.token_advantages(advantages, whole), 0)
         seed, limit = (self.seed, self.global_step), self.max_update_kl
         updates = updates_of(rollouts, advantages, self.update_epochs, self.updates_per_epoch, seed)
+        updates = with_anchors(updates, self.updates_per_epoch, whole, self)
         return Plan(updates, metrics, accepts=lambda found: limit is None or found.get("update_kl", 0) <= limit)
 
     @torch.no_grad()
@@ -227,17 +229,22 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             reference = self.reference.head, ref_hidden
 
         def batch_of(stats: TokenStats) -> OnlineBatch:
-            known: Any = {"old_log_probs": rows.old_log_probs, "advantages": rows.extras["advantages"]}
-            batch = OnlineBatch(rows=rows, mask=rows.mask, hidden=hidden, **known, **stats._asdict(), **update.totals)
+            own = anchored(rows, stats.log_probs) if update.first else rows  # So the first ratio is exactly 1.
+            weights = importance_weights(own, self.importance_cap)
+            known: Any = {"old_log_probs": own.old_log_probs, "advantages": weights * rows.extras["advantages"]}
+            batch = OnlineBatch(rows=own, mask=rows.mask, hidden=hidden, **known, **stats._asdict(), **update.totals)
             if rows.ref_log_probs is not None:  # A sampled KL gets its gradient through the ratio.
                 batch.kl = batch.ratio * sampled_kl(batch.log_probs, rows.ref_log_probs, self.kl_estimator)
-            return self.source.corrected(batch)
+            batch.kl = weights * batch.kl
+            return batch
 
         # The head turns hidden states into log-probs, entropy and KL, a few tokens at a time.
         temperature, loss = self.sampling.temperature, early_loss(self, batch_of)
         batch = batch_of(self.policy.token_stats(rows, hidden, temperature, reference, entropy=True, loss=loss))
+        if update.note:
+            update.note(rows, batch.log_probs)
         if update.first:
-            batch.log("sampler_gap", batch.token_mean((batch.log_probs - batch.old_log_probs).abs()))
+            batch.log("sampler_gap", batch.token_mean(sampler_gaps(batch.rows).abs()))
             batch.log("entropy", batch.token_mean(batch.entropy))
         else:
             batch.log("update_kl", batch.token_mean(sampled_kl(batch.old_log_probs, batch.log_probs, "k3")))

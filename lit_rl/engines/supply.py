@@ -21,7 +21,7 @@ import torch
 from lightning import Callback, Trainer
 from torch.nn.attention import sdpa_kernel
 
-from lit_rl.engines.correction import corrected, correction_metrics, with_own_log_probs
+from lit_rl.engines.correction import correction_metrics, with_own_log_probs
 from lit_rl.engines.versions import Servers, Snapshots
 from lit_rl.errors import require
 from lit_rl.models.network import ATTENTION_KERNELS
@@ -34,7 +34,7 @@ from lit_rl.training.clock import Clock
 from lit_rl.training.gathering import GlobalRollout
 from lit_rl.training.needs import batches_of
 from lit_rl.training.source import RolloutSource, Seed
-from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout
+from lit_rl.types import Batch, Prompts, Rollout
 from lit_rl.user_code import cancel_started_by
 
 
@@ -100,9 +100,6 @@ class Supply(RolloutSource, Callback):
         with owner.clock("log_probs"):
             temperature = owner.sampling.temperature
             return with_own_log_probs(rollout, owner.policy, owner.micro_batches, temperature, states, lag)
-
-    def corrected(self, batch: OnlineBatch) -> OnlineBatch:
-        return corrected(batch, self.cap)
 
     @property
     def sampler(self) -> Samples:

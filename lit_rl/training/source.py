@@ -19,7 +19,7 @@ from lit_rl.training.clock import Clock
 from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
 from lit_rl.training.lightning_habits import progress_of
 from lit_rl.training.needs import batches_of
-from lit_rl.types import Batch, Completions, OnlineBatch, Prompts, Rollout, Rows
+from lit_rl.types import Batch, Completions, Prompts, Rollout, Rows
 
 # A sequence being sampled holds only its cache, so several fit in the memory of one being trained on.
 SAMPLED_PER_TRAINED = 4
@@ -138,7 +138,3 @@ class RolloutSource:
         tokens = rows * self.rules.most_actions(sampling.max_new_tokens)
         limits = (rows, self.owner.micro_batch_size), (tokens, self.owner.micro_batch_tokens)
         return all(limit is None or size <= limit * layers for size, limit in limits)
-
-    def corrected(self, batch: OnlineBatch) -> OnlineBatch:
-        """Samples from the policy itself need no correction."""
-        return batch

@@ -1,6 +1,6 @@
 """Divides a rollout into updates, in a way that does not depend on how its rows are spread over the ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from lit_rl.training.gathering import GlobalRollout
-from lit_rl.types import Rows
+from lit_rl.types import Rollout, Rows
+
+PLACE = "place_in_rollout"  # in the `extras` of an update's rows: where each stands among all ranks' rows
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Update:
     tokens: int
     sequences: int
     first: bool = True
+    note: Callable[[Rollout, Tensor], None] | None = None  # takes each micro-batch's log-probs, for later updates
 
     @property
     def totals(self) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def updates_of(
     assert whole is not None
     if local is not None:
         own = advantages[rollouts.is_local, : local.mask.shape[1]]
-        local = replace(local, extras=local.extras | {"advantages": own})
+        local = replace(local, extras=local.extras | {"advantages": own, PLACE: rollouts.is_local.nonzero()[:, 0]})
     updates = min(per_epoch, len(whole))
     # Groups stay together where there are enough of them, so that their rows share their prompt's computation.
     groups, left_over = divmod(len(whole), whole.group_size)
