@@ -4,6 +4,10 @@ markdown_extensions: [tables, fenced_code]
 validation:
   omitted_files: warn
   anchors: warn
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
 plugins:
   - search
   - mkdocstrings:
@@ -14,7 +18,7 @@ plugins:
             show_root_heading: true
             show_source: false
             heading_level: 3
-            filters: ["!^_"]
+            members: false
             docstring_options: {warnings: false}
 nav:
   - index.md
@@ -63,3 +67,4 @@ nav:
   - limits.md
   - architecture.md
   - reference.md
+  - changelog.md

@@ -2,30 +2,36 @@
 
 import ast
 import functools
-import importlib
 import inspect
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
+from pkgutil import resolve_name
 
 import lit_rl
 
-PACKAGES = [
-    "",
-    ".algorithms",
-    ".callbacks",
-    ".cli",
-    ".datamodules",
-    ".objectives",
-    ".rewards",
-    ".rollouts",
-    ".sampling",
-    ".types",
-]
 RECORD = Path(__file__).with_name("surface.txt")
-METHODS = {"generate", "log_probs", "export", "score", "rollout", "advantages", "loss", "sample", "saved_state"}
-METHODS |= {"restore_state", "example", "split_key", "token_mean", "sequence_mean", "pair_mean", "log"}
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
+# Users do not call these, but saved configs of the recipes name them.
+IN_CONFIGS = [
+    "GuessNumber",
+    "calculator",
+    "exact_answer",
+    "guess_policy",
+    "guess_tokenizer",
+    "walk_policy",
+    "walk_tokenizer",
+]
+
+
+def documented():
+    """The path of each entry of the API reference, and of each method that it shows."""
+    text = REFERENCE.read_text(encoding="utf-8")
+    for path, methods in re.findall(r"::: (\S+)(?:\n +options: \{members: \[(.*)\])?", text):
+        yield path
+        yield from (f"{path}.{method}" for method in re.findall(r"\w+", methods))
 
 
 def signature(function):
@@ -35,21 +41,23 @@ def signature(function):
 
 
 def surface():
-    for package in PACKAGES:
-        module = importlib.import_module(f"lit_rl{package}")
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            is_error = isinstance(value, type) and issubclass(value, Exception)
-            yield path if is_error else path + signature(value)
-            for method in sorted(METHODS) if isinstance(value, type) and package != ".algorithms" else ():
-                function = getattr(value, method, None)
-                if inspect.isfunction(function) and function.__module__.startswith("lit_rl"):
-                    yield f"{path}.{method}{signature(function)}"
+    for path in documented():
+        value = resolve_name(path)
+        inherits_arguments = isinstance(value, type) and "__init__" not in vars(value)
+        yield path if inherits_arguments else path + signature(value)
 
 
 def test_public_names_and_signatures_are_those_on_record():
     """A line may gain optional arguments. Whatever else changes breaks someone's program."""
     assert list(surface()) == RECORD.read_text(encoding="utf-8").splitlines()
+
+
+def test_the_reference_has_each_exported_name_once():
+    listed = [resolve_name(path) for path in documented()]
+    assert len(set(listed)) == len(listed)
+    packages = [resolve_name(f"lit_rl{x}") for x in ("", ".callbacks", ".datamodules", ".objectives", ".rewards")]
+    missing = {name for package in packages for name in package.__all__ if getattr(package, name) not in listed}
+    assert missing == set(IN_CONFIGS)
 
 
 LAYERS = [
