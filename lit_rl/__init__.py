@@ -3,69 +3,33 @@
 Names are imported on first use, so that `lit-rl --help` does not wait for PyTorch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from lit_rl.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from lit_rl.algorithms import DPO, GRPO, ILQL, KTO, PPO, REINFORCE, RLOO, SFT, Distill, RewardModel
-    from lit_rl.check.engine import check_engine
-    from lit_rl.engines.vllm import VLLM
-    from lit_rl.errors import EngineError, RewardError, UsageError
-    from lit_rl.loading import load
-    from lit_rl.rollouts import Engine, Observation
-    from lit_rl.sampling import Sampling
-    from lit_rl.training.losses import sum_over_tokens
-    from lit_rl.types import Example, Rollout
+    from lit_rl.algorithms import DPO as DPO
+    from lit_rl.algorithms import GRPO as GRPO
+    from lit_rl.algorithms import ILQL as ILQL
+    from lit_rl.algorithms import KTO as KTO
+    from lit_rl.algorithms import PPO as PPO
+    from lit_rl.algorithms import REINFORCE as REINFORCE
+    from lit_rl.algorithms import RLOO as RLOO
+    from lit_rl.algorithms import SFT as SFT
+    from lit_rl.algorithms import Distill as Distill
+    from lit_rl.algorithms import RewardModel as RewardModel
+    from lit_rl.check.engine import check_engine as check_engine
+    from lit_rl.engines.vllm import VLLM as VLLM
+    from lit_rl.errors import EngineError as EngineError
+    from lit_rl.errors import RewardError as RewardError
+    from lit_rl.errors import UsageError as UsageError
+    from lit_rl.loading import load as load
+    from lit_rl.rollouts import Engine as Engine
+    from lit_rl.rollouts import Observation as Observation
+    from lit_rl.sampling import Sampling as Sampling
+    from lit_rl.training.losses import sum_over_tokens as sum_over_tokens
+    from lit_rl.types import Example as Example
+    from lit_rl.types import Rollout as Rollout
 
 __version__ = "0.1.0"
-__all__ = [
-    "DPO",
-    "GRPO",
-    "ILQL",
-    "KTO",
-    "PPO",
-    "REINFORCE",
-    "RLOO",
-    "SFT",
-    "VLLM",
-    "Distill",
-    "Engine",
-    "EngineError",
-    "Example",
-    "Observation",
-    "RewardError",
-    "RewardModel",
-    "Rollout",
-    "Sampling",
-    "UsageError",
-    "check_engine",
-    "load",
-    "sum_over_tokens",
-]
-
-_HOMES = {
-    "VLLM": "engines.vllm",
-    "Engine": "rollouts",
-    "EngineError": "errors",
-    "Example": "types",
-    "Observation": "rollouts",
-    "RewardError": "errors",
-    "Rollout": "types",
-    "Sampling": "sampling",
-    "UsageError": "errors",
-    "check_engine": "check.engine",
-    "load": "loading",
-    "sum_over_tokens": "training.losses",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "datamodules", "rewards"):
-        return import_module(f"lit_rl.{name}")
-    if name not in __all__:
-        raise AttributeError(f"module 'lit_rl' has no attribute {name!r}")
-    return getattr(import_module(f"lit_rl.{_HOMES.get(name, 'algorithms')}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__, __getattr__, __dir__ = on_first_use(__name__)

@@ -6,8 +6,6 @@ from difflib import get_close_matches
 
 from lit_rl.errors import UsageError
 
-__all__: list[str] = []
-
 # TRL's name for a setting, and ours.
 RENAMED = {
     "beta": "kl_coef",

@@ -74,7 +74,7 @@ LAYERS = [
     {"types", "terminal", "recipes", "user_code"},
     {"text"},
     {"internals", "misnamed"},
-    {"errors"},
+    {"errors", "lazy"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 ROOT = Path(lit_rl.__file__).parent

@@ -11,16 +11,16 @@ import xxhash
 import lit_rl
 from lit_rl.datamodules.serving.json_values import Opaque, pack
 from lit_rl.models.scorer import Scorer
-from lit_rl.rewards import Classifier, Coverage, EmbeddingSimilarity, Entailment, LabelConsistency, Reward
+from lit_rl.rewards import Reward
 
 # Any other code, even a subclass of these, may depend on a module, a file or a server that no key can see.
-MODELS = (Classifier, LabelConsistency, Entailment, EmbeddingSimilarity, Coverage)
+MODELS = ("Classifier", "LabelConsistency", "Entailment", "EmbeddingSimilarity", "Coverage")
 
 
 def identity(parts: list[Reward]) -> Any:
     """What the weighted sum of `parts` depends on. Raises `Opaque` unless all of them are ready-made models."""
     models = [part.unwrapped for part in parts]
-    if not all(type(model) in MODELS for model in models):
+    if not set(map(type, models)) <= {getattr(lit_rl.rewards, name) for name in MODELS}:
         raise Opaque("a reward with code of its own")
     settings = [(type(model).__name__, {k: _describe(v) for k, v in vars(model).items()}) for model in models]
     return _own_code(), torch.__version__, transformers.__version__, settings, [part.weight for part in parts]

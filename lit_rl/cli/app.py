@@ -10,9 +10,6 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-import lit_rl.datamodules  # Importing a class lets it go by its short name.
-import lit_rl.engines.vllm
-import lit_rl.rewards  # noqa: F401
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, SampleLogger, StepProgressBar, WandbTables
 from lit_rl.cli.arguments import ALIASES, STORED, checkpoint_flag, complete

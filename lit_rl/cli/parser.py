@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_rl import algorithms, datamodules
+from lit_rl import VLLM, algorithms, datamodules, rewards
 from lit_rl.misnamed import closest
 
+# Importing a class lets it go by its short name.
+IMPORTED = [VLLM, *(getattr(home, name) for home in (algorithms, datamodules, rewards) for name in home.__all__)]
 # jsonargparse reports each type that a value was tried as.
 NOISE = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value( type|: N)|Expected a <class '(None|list)"

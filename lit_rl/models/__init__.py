@@ -1,3 +1,1 @@
 """Transformers models behind one interface."""
-
-__all__: list[str] = []

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-__all__: list[str] = []
-
 
 def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}

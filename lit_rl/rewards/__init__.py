@@ -1,25 +1,23 @@
 """Rewards: any function with the right keywords, `Reward` to name and weigh one, and ready-made ones."""
 
-from lit_rl.rewards.base import Reward
-from lit_rl.rewards.classifier import Classifier, LabelConsistency
-from lit_rl.rewards.comparing import CopyPenalty, EditDistance, NgramOverlap
-from lit_rl.rewards.embeddings import Coverage, EmbeddingSimilarity
-from lit_rl.rewards.entailment import Entailment
-from lit_rl.rewards.rules import Constant, FinalAnswer, Length, Pattern, UnfinishedPenalty
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Classifier",
-    "Constant",
-    "CopyPenalty",
-    "Coverage",
-    "EditDistance",
-    "EmbeddingSimilarity",
-    "Entailment",
-    "FinalAnswer",
-    "LabelConsistency",
-    "Length",
-    "NgramOverlap",
-    "Pattern",
-    "Reward",
-    "UnfinishedPenalty",
-]
+from lit_rl.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from lit_rl.rewards.base import Reward as Reward
+    from lit_rl.rewards.classifier import Classifier as Classifier
+    from lit_rl.rewards.classifier import LabelConsistency as LabelConsistency
+    from lit_rl.rewards.comparing import CopyPenalty as CopyPenalty
+    from lit_rl.rewards.comparing import EditDistance as EditDistance
+    from lit_rl.rewards.comparing import NgramOverlap as NgramOverlap
+    from lit_rl.rewards.embeddings import Coverage as Coverage
+    from lit_rl.rewards.embeddings import EmbeddingSimilarity as EmbeddingSimilarity
+    from lit_rl.rewards.entailment import Entailment as Entailment
+    from lit_rl.rewards.rules import Constant as Constant
+    from lit_rl.rewards.rules import FinalAnswer as FinalAnswer
+    from lit_rl.rewards.rules import Length as Length
+    from lit_rl.rewards.rules import Pattern as Pattern
+    from lit_rl.rewards.rules import UnfinishedPenalty as UnfinishedPenalty
+
+__all__, __getattr__, __dir__ = on_first_use(__name__)

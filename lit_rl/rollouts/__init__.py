@@ -1,18 +1,14 @@
 """Collects rollouts: episodes between a sampler and an environment, scored. Nothing here needs a Trainer."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lit_rl.rollouts.environments import Observation
+from lit_rl.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from lit_rl.rollouts.engine import Engine, Reply, Request, Weights
+    from lit_rl.rollouts.engine import Engine as Engine
+    from lit_rl.rollouts.engine import Reply as Reply
+    from lit_rl.rollouts.engine import Request as Request
+    from lit_rl.rollouts.engine import Weights as Weights
+    from lit_rl.rollouts.environments import Observation as Observation
 
-__all__ = ["Engine", "Observation", "Reply", "Request", "Weights"]
-
-
-def __getattr__(name: str) -> Any:
-    """The interface to an engine is imported on first use, since a plain run has none."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("lit_rl.rollouts.engine"), name)
+__all__, __getattr__, __dir__ = on_first_use(__name__)

@@ -1,3 +1,1 @@
 """What a run leaves behind, and how its ranks agree: checkpoints, exports and resuming."""
-
-__all__: list[str] = []

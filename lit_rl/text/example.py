@@ -8,8 +8,6 @@ from typing import Any, Self
 from lit_rl.errors import UsageError
 from lit_rl.text.messages import Message, read_messages, read_template_columns
 
-__all__ = ["Example"]
-
 Prompt = str | list[str] | list[Message]
 
 
