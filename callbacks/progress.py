@@ -50,8 +50,7 @@ class StepProgressBar(ProgressBar):
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._batches.update()
 
-    def on_test_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._batches.update()
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._batches.close()

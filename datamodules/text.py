@@ -14,7 +14,7 @@ from lit_rl.datamodules.reading import layouts
 from lit_rl.datamodules.reading.sources import is_on_disk, read_source, reusable, tidy
 from lit_rl.datamodules.serving.content import content_of
 from lit_rl.datamodules.serving.mixing import Mixture, from_source, sources_to_mix
-from lit_rl.datamodules.serving.preparing import announce, choose, naming, prepare
+from lit_rl.datamodules.serving.preparing import Examples, announce, choose, naming, prepare
 from lit_rl.datamodules.serving.server import Serving
 from lit_rl.datamodules.serving.store import Split
 from lit_rl.datamodules.serving.streams import Stream, is_stream
@@ -23,8 +23,7 @@ from lit_rl.errors import UsageError, require, require_at_least, require_choice
 from lit_rl.misnamed import refuse_unknown
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
-from lit_rl.text.fields import check_template
-from lit_rl.text.framing import BARE, Framing
+from lit_rl.text.framing import BARE, Framing, check_template
 from lit_rl.text.turns import ThinkingIsOff
 from lit_rl.training.needs import Findings, Needs, PolicyNeeds, ScorerNeeds
 from lit_rl.types import Example
@@ -325,7 +324,7 @@ class TextDataModule(Serving):
     def _holds_out(self) -> bool:
         return self.validation_fraction > 0 and isinstance(self.sources["validation"], Mapping | None)
 
-    def _chosen(self, split: str, source: Any, origin: str) -> Any:
+    def _chosen(self, split: str, source: Any, origin: str) -> Examples:
         """A way to iterate over the split's examples, after any holding out and subset."""
         chosen: np.ndarray | None = None
         holds_out = origin == "train" and self._holds_out

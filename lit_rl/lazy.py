@@ -18,7 +18,7 @@ def on_first_use(package: str) -> tuple[list[str], Callable[[str], Any], Callabl
     def get(name: str) -> Any:
         if name in homes:
             return getattr(import_module(homes[name]), name)
-        if not name.startswith("_") and find_spec(f"{package}.{name}"):
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"{package}.{name}"):
             return import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 

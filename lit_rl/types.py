@@ -8,7 +8,7 @@ from a token's id.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
@@ -245,19 +245,20 @@ class UpdatePart:
     not depend on how the rows were divided.
     """
 
-    rows: Any
+    rows: Rows
     total_tokens: int
     total_sequences: int
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
     def token_mean(self, x: Tensor) -> Tensor:
         """Its share of the mean of `x` `[n, T]` over all the update's actions."""
-        return torch.where(self.rows.mask, x, 0).sum() / max(self.total_tokens, 1)
+        return torch.where(cast(Sequences, self.rows).mask, x, 0).sum() / max(self.total_tokens, 1)
 
     def sequence_mean(self, x: Tensor) -> Tensor:
         """Its share of the mean over all the update's sequences. `[n, T]` is first summed over actions."""
-        per_token = x.ndim == 2 and x.shape[1] > 1
-        return (torch.where(self.rows.mask, x, 0) if per_token else x).sum() / max(self.total_sequences, 1)
+        if x.ndim == 2 and x.shape[1] > 1:
+            x = torch.where(cast(Sequences, self.rows).mask, x, 0)
+        return x.sum() / max(self.total_sequences, 1)
 
     def pair_mean(self, x: Tensor) -> Tensor:
         """Its share of the mean of `x` `[n / 2]` over all the update's pairs."""
@@ -272,6 +273,7 @@ class UpdatePart:
 class ScoredBatch(UpdatePart):
     """What a reward model's `loss` receives: its `scores` `[n]` of `rows`, with gradient."""
 
+    rows: Texts
     scores: Tensor
 
 
@@ -285,6 +287,7 @@ class MicroBatch(UpdatePart):
         hidden: `[M, d]`: the state before each action, for an algorithm's own heads.
     """
 
+    rows: Sequences
     mask: Tensor
     log_probs: Tensor
     hidden: Tensor
@@ -292,11 +295,12 @@ class MicroBatch(UpdatePart):
 
 @dataclass(kw_only=True)
 class OnlineBatch(MicroBatch):
-    """The micro-batch of an online algorithm. All four fields are `[n, T]`; `rows` is a `Rollout`.
+    """The micro-batch of an online algorithm. Its four tensors are `[n, T]`.
 
     `entropy` and `kl` have gradient.
     """
 
+    rows: Rollout
     old_log_probs: Tensor
     advantages: Tensor
     entropy: Tensor

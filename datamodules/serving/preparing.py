@@ -13,8 +13,7 @@ from tqdm.auto import tqdm
 from lit_rl import __version__
 from lit_rl.datamodules.reading.good_or_bad import check_labels, is_marked_bad, kind_of_label
 from lit_rl.datamodules.serving.content import content_of
-from lit_rl.datamodules.serving.identity import tokenizer_digest
-from lit_rl.datamodules.serving.scoring import score_examples
+from lit_rl.datamodules.serving.scoring import score_examples, tokenizer_digest
 from lit_rl.datamodules.serving.store import Split, Summary, stored
 from lit_rl.datamodules.serving.views import Record, Skip, Tokenising
 from lit_rl.errors import UsageError, require

@@ -55,19 +55,19 @@ class Serving(LightningDataModule):
         ranks = self.trainer.global_rank, self.trainer.world_size
         return [Loader(part, self.batch_size, *ranks, name, **options) for name, part in self.splits[split].items()]
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> Loader:
         trainer: Any = self.trainer
         repeats = bool(trainer.overfit_batches)  # Overfitting repeats the first batches.
         seed = self.seed + self.module.needs().earlier_fits if self.shuffle and not repeats else None
         return self._loaders("train", seed=seed, position=self._position, repeats=repeats)[0]
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> list[Loader]:
         return self._loaders("validation")
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> list[Loader]:
         return self._loaders("test")
 
-    def predict_dataloader(self) -> Any:
+    def predict_dataloader(self) -> list[Loader]:
         return self._loaders("predict")
 
     def batch_at(self, step: int) -> Batch:

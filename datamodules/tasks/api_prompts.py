@@ -5,7 +5,7 @@ from typing import Any, Literal
 from lit_rl.datamodules.reading.layouts import text
 from lit_rl.datamodules.text import TextDataModule
 from lit_rl.errors import require, require_choice
-from lit_rl.text.fields import check_template
+from lit_rl.text.framing import check_template
 from lit_rl.types import Example
 
 LABELS = ("Answerable", "Partially answerable", "Unanswerable")

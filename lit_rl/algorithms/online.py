@@ -25,12 +25,12 @@ from lit_rl.training.anchors import anchored, importance_weights, sampler_gaps, 
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.training.divergence import with_kl
 from lit_rl.training.evaluation import Evaluation
+from lit_rl.training.gathering import with_batch_verdicts
 from lit_rl.training.losses import early_loss, sum_over_tokens
 from lit_rl.training.metrics import samples_of, training_metrics
 from lit_rl.training.needs import batches_of, findings_of
 from lit_rl.training.step import Plan
 from lit_rl.training.updates import Update, updates_of
-from lit_rl.training.verdicts import with_batch_verdicts
 from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout
 
 if TYPE_CHECKING:  # A run without an engine does not import it.

@@ -26,10 +26,6 @@ def check_output(path: Path) -> None:
         pass
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in DELIMITERS
-
-
 def write_output(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     delimiter = DELIMITERS.get(path.suffix.lower())
     with replacing(path) as file:

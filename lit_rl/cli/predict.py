@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rl.algorithms import GenerativeAlgorithm
 from lit_rl.cli.app import App
-from lit_rl.cli.output import check_output, is_table, write_output
+from lit_rl.cli.output import DELIMITERS, check_output, write_output
 from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
@@ -80,7 +80,7 @@ class Predict(App):
             groups = [[max(group, key=_rank)] for group in groups]
         if config["output"]:
             output = Path(config["output"]).expanduser()
-            table = is_table(output)
+            table = output.suffix.lower() in DELIMITERS
             rows = list(pairs(groups, config["margin"], table) if config["pairs"] else self._output_rows(groups, table))
             write_output(output, rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))

@@ -1,7 +1,7 @@
 """`lit-rl preview`: the rows as the model will see them, and one rollout. Nothing is trained or written."""
 
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import require_at_least
 from lit_rl.terminal import response_of, show, show_table, visible
 from lit_rl.training.metrics import flat_groups
+from lit_rl.types import Prompts
 
 
 class Preview(App):
@@ -42,7 +43,7 @@ class Preview(App):
         if module.view == "prompts":
             loader = Loader(train, data.batch_size, 0, 1, seed=data.seed if data.shuffle else None, position=Position)
             module.to(self.trainer.strategy.root_device)
-            _show_rollout(module, next(iter(loader)).to(module.device).prompts)
+            _show_rollout(module, cast(Prompts, next(iter(loader)).to(module.device).prompts))
 
 
 def _sequences(record: Record) -> list[list[tuple[int, bool]]]:
@@ -86,7 +87,7 @@ def _describe(name: str, split: Split, training_rows: set[int] | None) -> list[A
 
 
 @torch.no_grad()
-def _show_rollout(module: OnlineAlgorithm, prompts: Any) -> None:
+def _show_rollout(module: OnlineAlgorithm, prompts: Prompts) -> None:
     rollout = module.rollout(prompts)
     names = list(rollout.samples[0]["rewards"])
     rows = [

@@ -7,13 +7,13 @@ from lit_rl.lazy import on_first_use
 if TYPE_CHECKING:
     from lit_rl.rewards.base import Reward as Reward
     from lit_rl.rewards.classifier import Classifier as Classifier
+    from lit_rl.rewards.classifier import Entailment as Entailment
     from lit_rl.rewards.classifier import LabelConsistency as LabelConsistency
     from lit_rl.rewards.comparing import CopyPenalty as CopyPenalty
     from lit_rl.rewards.comparing import EditDistance as EditDistance
     from lit_rl.rewards.comparing import NgramOverlap as NgramOverlap
     from lit_rl.rewards.embeddings import Coverage as Coverage
     from lit_rl.rewards.embeddings import EmbeddingSimilarity as EmbeddingSimilarity
-    from lit_rl.rewards.entailment import Entailment as Entailment
     from lit_rl.rewards.rules import Constant as Constant
     from lit_rl.rewards.rules import FinalAnswer as FinalAnswer
     from lit_rl.rewards.rules import Length as Length

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from string import Formatter
 from typing import Any, Self
 
-from lit_rl.errors import UsageError
+from lit_rl.errors import UsageError, require
 from lit_rl.text.example import Example
 from lit_rl.text.template import Template
 
@@ -60,7 +61,10 @@ class Framing:
         return example.as_chat(self.system_prompt) if self.makes_chats else example
 
     def template(self, tokenizer: Any, columns: Mapping[str, Any] | None = None) -> Template:
-        return Template(tokenizer, self.tools, self.chat_template_kwargs).for_row(columns)
+        """A row's `tools` replace these, and its `chat_template_kwargs` are added to these."""
+        columns = columns or {}
+        variables = {**self.chat_template_kwargs, **(columns.get("chat_template_kwargs") or {})}
+        return Template(tokenizer, columns.get("tools") or self.tools, variables)
 
     def with_variables(self, variables: Mapping[str, Any] | None) -> Self:
         return replace(self, chat_template_kwargs={**self.chat_template_kwargs, **(variables or {})})
@@ -93,3 +97,18 @@ class Framing:
         if state.get("tools"):
             saved["as_chat"] = True
         return replace(self, **saved)
+
+
+def check_template(name: str, template: str, fields: Sequence[str]) -> None:
+    """Refuse a prompt's template that has an unknown `{field}`, or that lacks the first of `fields`."""
+    allowed = ", ".join(f"{{{field}}}" for field in fields)
+    try:
+        used = [field for _, field, _, _ in Formatter().parse(template) if field is not None]
+    except ValueError as error:
+        raise UsageError(f"{name} cannot be read: {error}. Write a literal brace twice.") from error
+    for each in used:
+        require(
+            each in fields,
+            f"{name} has the unknown field {{{each}}}. Use {allowed}, and write a literal brace twice.",
+        )
+    require(fields[0] in used, f"{name} must contain {{{fields[0]}}}.")

@@ -65,12 +65,6 @@ class Template:
     tools: Sequence[Any] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
 
-    def for_row(self, columns: Mapping[str, Any] | None) -> "Template":
-        """A row's `tools` replace these, and its `chat_template_kwargs` are added to these."""
-        columns = columns or {}
-        variables = {**self.variables, **(columns.get("chat_template_kwargs") or {})}
-        return replace(self, tools=columns.get("tools") or self.tools, variables=variables)
-
     @property
     def text(self) -> str:
         require(

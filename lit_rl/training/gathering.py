@@ -1,4 +1,4 @@
-"""Joins the ranks' rollouts into one, and replaces its flat groups where dynamic sampling is on."""
+"""Joins the ranks' rollouts into one, and mends what only the whole shows: flat groups and missing verdicts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ from lightning import Trainer
 from torch import Tensor
 
 from lit_rl.errors import require
+from lit_rl.rewards.verdicts import filled, total
 from lit_rl.runs.ranks import gather
 from lit_rl.training.metrics import flat_groups, samples_of
 from lit_rl.types import Rollout, Sample
@@ -117,3 +118,18 @@ def _flat(pool: GlobalRollout, group_size: int) -> Tensor:
 def _joined(parts: list[Rollout | None]) -> Rollout | None:
     found = [part for part in parts if part is not None]
     return found[0].join(*found[1:]) if found else None
+
+
+def with_batch_verdicts(rollouts: GlobalRollout) -> GlobalRollout:
+    """A part that scored none of a group counts there as its mean over all ranks. The samples keep their totals."""
+    whole, local = rollouts.whole, rollouts.local
+    if whole is None or not whole.verdicts:
+        return rollouts
+    pairs = zip(whole.verdicts, filled(whole.verdicts), strict=True)
+    shift = whole.rewards.new_tensor([(total(after) or 0.0) - (total(before) or 0.0) for before, after in pairs])
+    return replace(rollouts, whole=_shifted(whole, shift), local=local and _shifted(local, shift[rollouts.is_local]))
+
+
+def _shifted(rollout: Rollout, shift: Tensor) -> Rollout:
+    prefixes = {name: x + shift[:, None] for name, x in rollout.extras.items() if name == "prefix_scores"}
+    return replace(rollout, rewards=rollout.rewards + shift, extras=rollout.extras | prefixes)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,29 +11,28 @@ from torch import Tensor
 from lit_rl.models.policy import Policy
 from lit_rl.runs.ranks import gather
 from lit_rl.training.step import Step
-from lit_rl.types import Sequences
+from lit_rl.types import Rows, Sequences
 
 
-def mismatched_mean(module: Step, policy: Policy, rows: Any, measure: Callable[[Sequences], Tensor]) -> float:
+def mismatched_mean(module: Step, policy: Policy, rows: Rows | None, measure: Callable[[Sequences], Tensor]) -> float:
     """The mean `measure` of the prompts of all ranks, each with the completion of the row before it.
 
     All ranks must call it, with their own rows if they have any. A single row has no other, and gives 0.
     """
     trainer = module.trainer
     parts = [part for part in gather(trainer, lambda: rows and (trainer.global_rank, rows.to("cpu"))) if part]
-    first, *rest = [part for _, part in parts] or [None]
-    if first is None or len(whole := first.join(*rest)) < 2:
+    if not parts or len(whole := cast(Sequences, Rows.join(*(part for _, part in parts)))) < 2:
         return 0.0
     start = sum(len(part) for rank, part in parts if rank < trainer.global_rank)
 
-    def own_sum() -> float:
+    def own_sum(rows: Rows) -> float:
         mixed = replace(whole, completion_ids=whole.completion_ids.roll(1, 0), mask=whole.mask.roll(1, 0))
         mixed = mixed.select(slice(start, start + len(rows)))
         if policy.context is not None and not policy.has_encoder:  # A long prompt may now have a long completion.
             mixed.mask &= torch.arange(mixed.mask.shape[1]) < policy.context - mixed.prompt_mask.sum(1, keepdim=True)
-        return sum(float(measure(piece).sum()) for piece in module.micro_batches(mixed.to(rows.mask.device)))
+        return sum(float(measure(piece).sum()) for piece in module.micro_batches(mixed.to(rows.prompt_ids.device)))
 
-    return sum(gather(trainer, lambda: own_sum() if rows else 0.0)) / len(whole)
+    return sum(gather(trainer, lambda: own_sum(rows) if rows else 0.0)) / len(whole)
 
 
 def check_balance(good_share: float, desirable_weight: float, undesirable_weight: float) -> None:

@@ -5,9 +5,8 @@ import torch
 
 from lit_rl import Observation
 from lit_rl.rewards import Constant
-from lit_rl.training.gathering import GlobalRollout
+from lit_rl.training.gathering import GlobalRollout, with_batch_verdicts
 from lit_rl.training.metrics import response_metrics
-from lit_rl.training.verdicts import with_batch_verdicts
 from tests import tiny
 from tests.rollouts.games import play
 from tests.rollouts.test_tools import call, repeat, tagged
