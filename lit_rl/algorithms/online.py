@@ -165,11 +165,10 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             f"updates_per_epoch is {self.updates_per_epoch}, but a rollout has only {samples} samples. "
             "Lower it, or raise batch_size or group_size.",
         )
-        engine = self.engine if hasattr(self.engine, "replicas") else None  # A subclass may have one of another kind.
-        if engine or self.max_lag:
+        if self.engine or self.max_lag:
             from lit_rl.engines.supply import Supply
 
-            self.source = Supply(self.source, engine, self.max_lag, self.importance_cap)
+            self.source = Supply(self.source, self.engine, self.max_lag, self.importance_cap)
 
     def plan(self, batch: Batch) -> Plan:
         """From a batch of prompts to its updates. The shared step runs `forward_pass` and `loss` on each."""

@@ -38,17 +38,10 @@ class TeacherPrompt:
     def before(self, rows: Rollout, teacher: Policy, codec: Codec) -> Rollout:
         """The same episodes after the teacher's prompts."""
         prompts = []
-        for sample, own, length in zip(rows.samples, rows.prompt_lists(), rows.present.sum(1).tolist(), strict=True):
-            prompt: Any = sample["prompt"]
-            columns = sample["columns"] | ({"tools": sample["tools"]} if "tools" in sample else {})
-            if "turns" in sample and codec.prompt_ids(prompt, columns) != own:  # What `reset` returned stayed text.
-                literal = codec.literal
-                prompt = (
-                    literal(prompt)
-                    if isinstance(prompt, str)
-                    else [m | {"content": literal(m["content"])} for m in prompt]
-                )
-            prompts.append(self.ids(teacher, codec, prompt, columns, length))
+        given = rows.marked_prompts or [sample["prompt"] for sample in rows.samples]
+        for sample, prompt, length in zip(rows.samples, given, rows.present.sum(1).tolist(), strict=True):
+            tools = {"tools": sample["tools"]} if "tools" in sample else {}
+            prompts.append(self.ids(teacher, codec, prompt, sample["columns"] | tools, length))
         ids, mask = padded(prompts, "left")
         return replace(rows, prompt_ids=ids.to(rows.mask.device), prompt_mask=mask.to(rows.mask.device))
 

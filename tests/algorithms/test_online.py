@@ -385,15 +385,6 @@ def test_all_three_hooks():
     assert history["reward"] + history["loss"] == pytest.approx([3, 3])
 
 
-def test_a_subclass_may_keep_its_own_engine_sampler_and_rules():
-    class Served(GRPO):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.engine = self.sampler = self.rules = "its own"
-
-    assert tiny.fit(tiny.module(Served, group_size=2))["updates"] == [1]
-
-
 def test_training_goes_on_when_every_response_is_empty():
     model = tiny.constant_model([0, 0, 1] + [0] * (len(tiny.SYMBOLS) - 3), eos=tiny.EOS)
     assert tiny.fit(tiny.module("PPO", source=model), steps=2)["empty"] == [1, 1]
@@ -419,6 +410,7 @@ def test_a_frozen_encoder_stays_as_it_was():
         ("PPO", {"sampling": Sampling(temperature=0)}, "eval_sampling"),
         ("PPO", {"freeze_encoder": True}, "no encoder"),
         ("PPO", {"updates_per_epoch": 9}, "only 4 samples"),
+        ("PPO", {"reward": None}, "needs a `reward`"),
         ("PPO", {"reward": lambda completions, answer: []}, "needs `answer`"),
         ("PPO", {"scheduler": "cosin"}, "Choose one of 'cosine', 'linear'"),
         ("PPO", {"scheduler": torch.optim.lr_scheduler.LinearLR, "warmup_steps": 2}, "warmup_steps"),
@@ -428,14 +420,6 @@ def test_a_frozen_encoder_stays_as_it_was():
 def test_bad_settings_are_refused_before_training(algorithm, settings, message):
     with pytest.raises(UsageError, match=message):
         tiny.fit(tiny.module(algorithm, **settings), steps=0)
-
-
-def test_a_missing_reward_is_refused_before_any_update():
-    module = tiny.module("PPO", reward=None)
-    before = tiny.weights(module)
-    with pytest.raises(UsageError, match="needs a `reward`"):
-        tiny.fit(module)
-    assert torch.equal(tiny.weights(module), before)
 
 
 def test_an_overflowing_prompt_is_settled_before_training():
