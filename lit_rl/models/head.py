@@ -5,6 +5,8 @@ The logits are computed for a tile of positions at a time. The result is that of
     log_p = log_softmax(head(hidden) / temperature)
     log_probs, entropy, kl = log_p[actions], -(p * log_p).sum(-1), (p * (log_p - log_ref)).sum(-1)
 
+Logits are fp32 in every precision: only the factors of their product are narrow.
+
 The backward pass computes each tile again, unless the loss was given beforehand. Then a tile becomes its gradient
 while it is at hand, which saves one product in four.
 """
@@ -38,7 +40,7 @@ class LinearHead:
         self.size = len(weight)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = kernels.product(hidden.to(self.weight.dtype), self.weight).float()
+        logits = kernels.fp32_product(hidden, self.weight)
         return logits if self.bias is None else logits.add_(self.bias)
 
     def cast(self, dtype: torch.dtype) -> "LinearHead":

@@ -1,8 +1,9 @@
 """Faster kernels for the same arithmetic. Results change by rounding alone."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -54,6 +55,83 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             columns.copy_((part @ x.T).T)
         return output
     return F.linear(x, weight, bias)
+
+
+def fp32_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` whose sums stay in fp32, though its factors have autocast's type or the weight's.
+
+    It is for logits. bf16 holds those between 16 and 32 only to the nearest 0.125, which moves a probability by 6%.
+    """
+    output = _Fp32Product.apply(*_factors(x.flatten(0, -2), weight)).unflatten(0, x.shape[:-1])
+    return output if bias is None else output + bias
+
+
+def fp32_product(x: Tensor, weight: Tensor) -> Tensor:
+    """The same for matrices, where no gradient is needed."""
+    x, weight = _factors(x, weight)
+    with torch.autocast(x.device.type, enabled=False):
+        if weight.itemsize >= 4:
+            return product(x, weight).float()
+        if _keeps_sums(x.device, x.dtype):
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        x, output = x.float(), x.new_empty(len(x), len(weight), dtype=torch.float32)
+        for part, columns in zip(weight.split(PART), output.split(PART, 1), strict=True):  # No whole copy is held.
+            columns.copy_(x @ part.T.float())
+        return output
+
+
+def _factors(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    return x.to(dtype), weight.to(dtype)
+
+
+@cache
+def _keeps_sums(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this device's narrow products can hand over the fp32 sums that they form anyway. A recent GPU's can."""
+    ones = torch.ones(8, 8, device=device, dtype=dtype)
+    try:
+        torch.mm(ones, ones.T, out_dtype=torch.float32)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Fp32Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return fp32_product(x, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (x, weight), (wants_x, wants_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        gradient = gradient.to(weight.dtype)
+        return gradient @ weight if wants_x else None, gradient.T @ x if wants_weight else None
+
+
+@contextmanager
+def fp32_outputs(layer: Any) -> Iterator[None]:
+    """Within it, a plain linear layer that would round its outputs does not, also where it is under an adapter."""
+    layer = getattr(layer, "base_layer", layer)
+    usual = vars(layer).get("forward")
+    if type(layer) is not nn.Linear or (usual and getattr(usual, "func", None) is not _forward):
+        yield
+        return
+
+    def forward(x: Tensor) -> Tensor:
+        narrow = layer.weight.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
+        return fp32_linear(x, layer.weight, layer.bias) if narrow else _forward(layer, x)
+
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        del layer.forward
+        vars(layer).update({"forward": usual} if usual else {})
 
 
 def suits_panels(weight: Tensor) -> bool:

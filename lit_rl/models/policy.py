@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lit_rl.errors import require
 from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, token_stats
+from lit_rl.models.kernels import fp32_outputs
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.precision import set_precision
 from lit_rl.models.probe import Shortcuts, fault, probe, trial_rows
@@ -61,9 +62,8 @@ class Policy(LanguageModel):
         layer = self.core.get_output_embeddings()
         if self.shortcuts.linear_head:
             return LinearHead(layer.weight, layer.bias)
-        return OpaqueHead(
-            partial(self.own_logits, alone=self.shortcuts.head_alone), list(layer.parameters()), self.shortcuts.logits
-        )
+        logits = partial(self.own_logits, alone=self.shortcuts.head_alone)
+        return OpaqueHead(fp32_outputs(layer)(logits), list(layer.parameters()), self.shortcuts.logits)
 
     @property
     def packs(self) -> bool:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.models.kernels import in_panels, suits_panels
+from lit_rl.models.kernels import fp32_linear, in_panels, suits_panels
 from lit_rl.models.load import is_adapted
 from lit_rl.models.policy import Policy
 
@@ -33,6 +33,7 @@ class PreparedWeights:
         self.policy, device = policy, policy.device
         self.forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         self.merged: dict[tuple[nn.Module, str], Tensor] = {}
+        self._in_head = set(policy.core.get_output_embeddings().modules())  # Their outputs are not rounded.
         self.room = usual_room(device) if room is None else room
         with policy.autocast():
             casts = torch.is_autocast_enabled(device.type)
@@ -50,7 +51,7 @@ class PreparedWeights:
     def head(self) -> Callable[[Tensor], Tensor]:
         """From hidden states to fp32 logits."""
         forward = self.forwards.get(self.policy.core.get_output_embeddings())
-        return (lambda x: forward(x).float()) if forward and self.policy.shortcuts.linear_head else self.policy.head
+        return forward if forward and self.policy.shortcuts.linear_head else self.policy.head
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -76,8 +77,11 @@ class PreparedWeights:
             if suits_panels(weight) and self._fits(weight, self.dtype):
                 self.forwards[layer] = in_panels(weight, bias, layer.forward)
         elif self.dtype != torch.float32 and self._fits(weight, self.dtype):
-            bias = None if bias is None else bias.to(self.dtype)
-            self._narrow(layer, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
+            if layer in self._in_head:
+                self.forwards[layer] = partial(fp32_linear, weight=weight.to(self.dtype), bias=bias)
+            else:
+                bias = None if bias is None else bias.to(self.dtype)
+                self._narrow(layer, partial(F.linear, weight=weight.to(self.dtype), bias=bias))
 
     def _narrow(self, layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
         """A model may turn autocast off around a layer, as some do for their routers. That layer runs as it is."""
@@ -106,6 +110,8 @@ class PreparedWeights:
                     self.forwards[layer] = base.__call__
             elif isinstance(base, nn.Linear | Conv1D) and "forward" not in vars(base):
                 scaled = up.weight * layer.scaling[names[0]]
+                if self.dtype != torch.float32 and layer in self._in_head:
+                    continue
                 if self.dtype != torch.float32:  # Merging into a narrow type would round a small update away.
                     self._narrow(layer, partial(_adapted, base, down.weight.to(self.dtype), scaled.to(self.dtype)))
                 elif _is_dense(base) and self._fits(base.weight, self.dtype):

@@ -5,6 +5,7 @@ from torch.testing import assert_close
 import lit_rl
 from lit_rl.models import head as heads
 from lit_rl.models import kernels
+from lit_rl.sampling.prepared import PreparedWeights
 from tests import tiny
 
 LOSSES = {
@@ -128,3 +129,31 @@ def test_a_product_in_parts_is_the_plain_one(monkeypatch, rows):
     monkeypatch.setattr(kernels, "MKL_IS_SLOW", False)
     x, weight = torch.randn(rows, 8), torch.randn(5000, 8)
     assert_close(kernels.product(x, weight), x @ weight.T)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"dtype": "bf16", "lora": {"r": 2}}),
+        ("llama", {"lora": {"r": 2, "target_modules": ["lm_head"]}}),
+        ("granite", {}),
+        ("granite", {"dtype": "bf16", "lora": {"r": 2}}),
+    ],
+)
+def test_logits_are_not_rounded_to_bf16_in_training_or_in_sampling(family, settings):
+    policy = tiny.module("SFT", family, **settings).policy
+    weight, scale = policy.core.lm_head.weight, getattr(policy.core.config, "logits_scaling", 1)
+    hidden, actions = (30 * torch.randn(9, 32)).bfloat16().float().requires_grad_(), torch.arange(9)
+    exact = hidden.double() @ weight.bfloat16().double().T / scale
+    assert (exact - exact.bfloat16()).abs().max() > 0.05
+    with torch.autocast("cpu", torch.bfloat16):
+        found = heads.token_stats(policy.head, hidden, actions).log_probs
+        for room in (None, 0):
+            with torch.no_grad(), (prepared := PreparedWeights(policy, room)).installed():
+                assert_close(prepared.head(hidden), exact.float(), atol=1e-4, rtol=0)
+    expected = exact.log_softmax(1)[actions, actions].float()
+    assert_close(found, expected, atol=1e-4, rtol=0)
+    wanted = [x for x in (hidden, weight) if x.requires_grad]
+    for ours, plain in zip(*(torch.autograd.grad(x.sum(), wanted) for x in (found, expected)), strict=True):
+        assert (ours - plain).norm() < 0.01 * plain.norm()
