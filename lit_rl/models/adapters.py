@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,23 +68,56 @@ def with_lora(model: Any, lora: Any, untrained: Sequence[str]) -> Any:
 
 
 def _default_targets(model: Any, excluded: str | Sequence[str] | None) -> dict[str, Any]:
-    """Every linear layer of the language model that can take an adapter."""
+    """Every linear layer of the language model that can take an adapter, other than a router."""
     names = {layer: name for name, layer in model.named_modules()}
     patterns = []
     if not model.config.is_encoder_decoder and model.config.get_text_config(decoder=True) is not model.config:
         patterns += [rf"(?!{re.escape(inside)}\.).*"] if (inside := names[model.get_decoder()]) else []
-    # Some routers are linear layers in name only, and return their choice of experts too.
-    routers = (layer for layer in names if isinstance(layer, nn.Linear) and "Router" in type(layer).__name__)
-    endings = {names[layer].rpartition(".")[2] for layer in routers}
-    endings |= {"out_proj", "dt_proj"} if model.config.model_type in MAMBAS else set()
+    endings = {"out_proj", "dt_proj"} if model.config.model_type in MAMBAS else set()
+    targets = _outside_routing(model) or "all-linear"
     if not patterns and not endings:
-        return {"target_modules": "all-linear"}
+        return {"target_modules": targets}
     if isinstance(excluded, str):
         patterns.append(excluded)
     else:
         endings.update(excluded or ())
     patterns += [rf"(.*\.)?{re.escape(ending)}" for ending in sorted(endings)]
-    return {"target_modules": "all-linear", "exclude_modules": "|".join(patterns)}
+    return {"target_modules": targets, "exclude_modules": "|".join(patterns)}
+
+
+def _outside_routing(model: Any) -> list[str] | None:
+    """In a mixture of experts, the linear layers that choose no expert. In any other model, None.
+
+    peft takes "all-linear", and even a bare "down_proj", to mean the router and the stacked experts too. A server
+    cannot load those as it does other adapters. So each layer is named together with its parent.
+    """
+    layers = dict(model.named_modules())
+    routers = [name for name, layer in layers.items() if re.search("Router|Gating", type(layer).__name__)]
+    for name in layers:
+        parent, _, last = name.rpartition(".")
+        routers += [name] if last.endswith(("gate", "router")) and f"{parent}.experts" in layers else []
+    if not routers:
+        return None
+    routing, head = tuple(f"{name}." for name in routers), model.get_output_embeddings()
+    linear = [name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D) and layer is not head]
+    paths = [name.split(".") for name in linear if "." in name and not f"{name}.".startswith(routing)]
+    return sorted({".".join(path[-1:] if path[-2].isdigit() else path[-2:]) for path in paths})
+
+
+def cover_experts_as_saved(model: Any, saved: Iterable[str]) -> None:
+    """In earlier checkpoints the default adapter also covers routers and stacked experts. Widen this one to match."""
+    config = model.active_peft_config if is_adapted(model) else None
+    if config is None or getattr(config, "target_parameters", True) or not any(".experts.lora_" in k for k in saved):
+        return
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    config.target_modules = "all-linear"
+    model.base_model.unload()
+    model.base_model.peft_config = {model.active_adapter: config}
+    model.base_model.inject_adapter(model.get_base_model(), model.active_adapter)
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            parameter.data, parameter.requires_grad = parameter.data.float(), trains
+    model.eval()
 
 
 def adapter_base(name: str) -> str | None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lit_rl.errors import UsageError, require
 from lit_rl.misnamed import arguments_of
-from lit_rl.models.adapters import is_adapted
+from lit_rl.models.adapters import cover_experts_as_saved, is_adapted
 from lit_rl.models.load import blank_model, load_tokenizer
 from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
@@ -80,6 +80,8 @@ def restore_from_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
     saved = dict(checkpoint["state_dict"])
     unpack(entry.get("reference_files", {}), partial(restore_reference, module, entry.get("reference"), saved))
     untie_if_apart(network, saved, f"{module.network_argument}.")
+    for adapted in filter(None, (network, module.reference if getattr(module.reference, "is_start", False) else None)):
+        cover_experts_as_saved(adapted.model, saved)
     live = module.state_dict()
     trained = _trained(module)
     _drop_idle_adapters(checkpoint, saved, live, trained)
