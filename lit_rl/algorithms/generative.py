@@ -28,7 +28,7 @@ from lit_rl.text.served import without_header
 from lit_rl.training.divergence import ROWS_PER_CALL, sequence_log_probs
 from lit_rl.training.evaluation import Evaluation
 from lit_rl.training.labels import choose_labels, label_metrics
-from lit_rl.training.lightning_habits import running_fit
+from lit_rl.training.lightning_habits import back_to_its_device, running_fit
 from lit_rl.training.losses import early_loss
 from lit_rl.training.metrics import deciding_reward, pass_at_k, response_metrics
 from lit_rl.training.needs import Findings, PolicyNeeds
@@ -203,6 +203,7 @@ class GenerativeAlgorithm(Algorithm):
 
     def as_prompts(self, prompts: Sequence[Row], new_tokens: Sampling | None = None) -> Prompts:
         """Tokenise strings, chats or rows, checking that each leaves room for its response."""
+        back_to_its_device(self)
         rows = tokenise(self.codec, prompts, prompt_is_optional=bool(self.source.rules.factories))
         if new_tokens is not None:
             needs = self.needs()

@@ -16,7 +16,7 @@ from lit_rl.models.scorer import Reading, Reads, Reply, Scorer, agree_on_padding
 from lit_rl.objectives import bradley_terry_loss
 from lit_rl.runs.manifest import inherited
 from lit_rl.training.evaluation import Evaluation, losses_of
-from lit_rl.training.lightning_habits import running_fit
+from lit_rl.training.lightning_habits import back_to_its_device, running_fit
 from lit_rl.training.needs import Findings, ScorerNeeds
 from lit_rl.training.updates import Update
 from lit_rl.types import Batch, Prompt, Sample, ScoredBatch, Texts
@@ -154,6 +154,7 @@ class RewardModel(Algorithm):
         A completion is text, a message, or a list of messages. `tools`, `system` and `chat_template_kwargs` may each
         be given as a list with a value for each row.
         """
+        back_to_its_device(self)
         scores = self.backbone.logits(prompts, completions, self.micro_batch_size or 32, columns)
         return scores[:, 0].sigmoid() if self.backbone.reading.sigmoid else scores[:, 0]
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -13,6 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lit_rl.internals import current_hook, forget_metric, has_trainer
 from lit_rl.models.allocator import keep_freed_memory
 from lit_rl.runs.checkpoint import CheckedIO
+from lit_rl.runs.ranks import is_sharded
 from lit_rl.terminal import show_table
 
 # Lightning's warnings that do not apply.
@@ -22,6 +25,8 @@ HARMLESS = (
     "You're resuming from a checkpoint that",  # Our loaders do resume in the middle of an epoch.
     "The number of training batches",  # Lightning counts the steps between logs across epochs.
 )
+# Lightning ends each run by moving the module to the CPU. This has that `device`, and the one that it ran on.
+_PARKED: WeakKeyDictionary[LightningModule, tuple[object, torch.device]] = WeakKeyDictionary()
 
 
 class Habits(Callback):
@@ -49,6 +54,8 @@ class Habits(Callback):
                     setattr(callback, name, partial(_counting_from_one, getattr(callback, name)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not is_sharded(trainer):  # A model that was sharded may not fit on one device.
+            _PARKED[pl_module] = pl_module.device, trainer.strategy.root_device
         if self._prints_results and trainer.is_global_zero:
             results = sorted(trainer.callback_metrics.items())
             show_table("", ["Metric", "Value"], [(name, f"{float(value):.6g}") for name, value in results])
@@ -72,6 +79,14 @@ class Reporter:
         for name, value in (metrics | {"step": step} if trainer.state.fn == "fit" else metrics).items():
             shown = name.partition("/")[2] in headline
             module.log(name, float(value), prog_bar=shown, batch_size=1, rank_zero_only=True)
+
+
+def back_to_its_device(module: LightningModule) -> None:
+    """Return a module to the device of its last run, unless the user has since put it somewhere, even on the CPU."""
+    left_on, ran_on = _PARKED.pop(module, (None, None))
+    if module.device is left_on and ran_on != left_on:  # Every `to` or `cpu` gives it a new `device` object.
+        with torch.inference_mode(False):
+            module.to(ran_on)
 
 
 def running_fit(module: object) -> Trainer | None:

@@ -47,6 +47,7 @@ class Optimisers:
             if parameters
         ]
         optimizer = make_optimizer(self.make, groups, lr)
+        leave_unscaling_to_the_scaler(optimizer)
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.given = {"rates": rates, "optimizer": resume.optimizer_settings(optimizer)}
         checkpoint, self.resumed = self.resumed, None
@@ -63,9 +64,7 @@ class Optimisers:
 
 def make_optimizer(make: OptimizerCallable | None, groups: list[Any], lr: float | None) -> torch.optim.Optimizer:
     if make is None:
-        adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-        leave_unscaling_to_the_scaler(adam)
-        return adam
+        return torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     optimizer = make(groups)
     usual = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
     require(
