@@ -86,8 +86,8 @@ def test_ilql_targets_move_every_few_optimiser_steps():
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 def test_ilql_chooses_the_rewarded_second_reply(family):
     rows = [{"dialogue": ["hi:", "yo", ".and?", reply], "reward": reply == "b"} for reply in "abc"] * 8
-    module = tiny.module("ILQL", family, lr=2e-3, sampling=Sampling(top_k=20))
-    tiny.fit(module, rows, steps=400, batch_size=8)
+    module = tiny.module("ILQL", family, lr=5e-3, target_interval=1, target_rate=0.2, sampling=Sampling(3, top_k=20))
+    tiny.fit(module, rows, steps=100, batch_size=6)
     module.export("export")
     loaded, prompts = lit_rl.load("export"), [["hi:", "yo", ".and?"]] * 200
     assert loaded.generate(prompts, guidance=8).count("b") >= 170
@@ -140,7 +140,7 @@ def test_a_reward_model_learns_and_its_export_scores_the_same(saved, family, kin
         values = {"chosen": 1 if kind == "labels" else 2.5, "rejected": 0}
         rows = [{"prompt": row["prompt"], "completion": row[k], "reward": v} for row in rows for k, v in values.items()]
     module = lit_rl.RewardModel(saved(family), lr=3e-3)
-    tiny.fit(module, TextDataModule(rows, batch_size=14, max_length=14), steps=40)
+    tiny.fit(module, TextDataModule(rows, batch_size=14, max_length=14), steps=20)
     metrics = validate(module, rows, max_length=14)
     assert (module.objective, metrics["val/accuracy"], metrics["val/auroc"]) == (kind, 1, pytest.approx(1))
 

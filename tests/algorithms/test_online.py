@@ -28,7 +28,7 @@ def first_half(completion_ids):
 def test_a_toy_reward_rises_from_chance(algorithm, family):
     settings = {"lr": 3e-3, "group_size": 4, "kl_coef": 0.001, "sampling": Sampling(max_new_tokens=4)}
     module = tiny.module(algorithm, family, reward=first_half, **settings)
-    rewards = tiny.fit(module, tiny.PROMPTS * 8, steps=60, batch_size=8)["reward"]
+    rewards = tiny.fit(module, tiny.PROMPTS * 8, steps=15 if algorithm == "PPO" else 30, batch_size=8)["reward"]
     assert rewards[0] < 0.45
     assert fmean(rewards[-5:]) > 0.8
 
@@ -306,8 +306,9 @@ def test_a_step_is_a_batch_for_schedulers_too():
     ],
 )
 def test_named_schedules_span_the_run(settings, factors):
-    by_steps = tiny.fit(tiny.module("PPO", lr=1e-3, **settings), steps=4)
-    by_epochs = tiny.fit(tiny.module("PPO", lr=1e-3, **settings), steps=-1, max_epochs=2)
+    settings = settings | {"lr": 1e-3, "update_epochs": 2, "sampling": Sampling(1), "kl_coef": 0}
+    by_steps = tiny.fit(tiny.module("PPO", **settings), steps=4)
+    by_epochs = tiny.fit(tiny.module("PPO", **settings), steps=-1, max_epochs=2)
     assert by_steps["lr"] == by_epochs["lr"] == pytest.approx([1e-3 * x for x in factors], abs=1e-8)
 
 
