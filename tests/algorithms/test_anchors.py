@@ -37,7 +37,7 @@ def fitted(cls=Watched, precision="bf16-mixed", steps=1, **settings):
 
 
 def test_gspo_s_clips_leave_every_sequence_its_gradient_until_the_weights_move():
-    module, history = fitted(optimizer=tiny.sgd(0))
+    module, history = fitted(source=tiny.model("llama", initializer_range=0.5), optimizer=tiny.sgd(0))
     assert history["sampler_gap"][0] > RECIPE["clip_high"]
     assert history["clip_fraction"] == history["update_kl"] == [0]
     assert sum(int(slopes.any(1).sum()) for _, slopes in module.seen) == 16
