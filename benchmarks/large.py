@@ -27,7 +27,7 @@ SHAPES = {"1.5B": (1536, 8960, 12, 2, 151936, True), "7B": (3584, 18944, 28, 4, 
 SHARD = 2**29  # bytes
 
 
-def write_model(folder, config):
+def write_model(folder: Path, config: transformers.PreTrainedConfig) -> None:
     """Random bf16 weights, a shard at a time, with a tokenizer whose words are the numbers of its tokens."""
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(config)
@@ -50,26 +50,26 @@ def write_model(folder, config):
 class Peak(threading.Thread):
     """Watches the process's private memory."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__(daemon=True)
         self.bytes, self.began = 0, time.time()
         self.start()
 
-    def run(self):
+    def run(self) -> None:
         while True:
             now = int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
             self.bytes = max(self.bytes, now)
             time.sleep(0.02)
 
-    def report(self, what):
+    def report(self, what: object) -> None:
         print(f"{what}: {time.time() - self.began:.0f} s, {self.bytes / 1e9:.2f} GB at most so far", flush=True)
 
 
-def checksum(completions, **_):
+def checksum(completions: list[str], **_: object) -> list[int]:
     return [sum(map(ord, text)) % 11 for text in completions]
 
 
-def main(size, folder):
+def main(size: str, folder: Path) -> None:
     model, run = folder / "model", folder / "run"
     if not model.exists():
         shape = dict(zip(NAMES.split(), SHAPES[size], strict=True))
@@ -80,7 +80,7 @@ def main(size, folder):
     module = GRPO(model, checksum, tokenizer=tokenizer, sampling=Sampling(max_new_tokens=2), **settings)
     peak.report("loaded")
 
-    def fit(steps, start=None):
+    def fit(steps: int, start: Path | None = None) -> L.Trainer:
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         report = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: peak.report(module.latest_metrics))
         trainer = L.Trainer(max_steps=steps, devices=1, default_root_dir=run, callbacks=[report], **quiet)

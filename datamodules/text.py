@@ -16,7 +16,7 @@ from lit_rl.datamodules.serving.content import content_of
 from lit_rl.datamodules.serving.mixing import Mixture, from_source, sources_to_mix
 from lit_rl.datamodules.serving.preparing import Examples, announce, choose, naming, prepare
 from lit_rl.datamodules.serving.server import Serving
-from lit_rl.datamodules.serving.store import Split
+from lit_rl.datamodules.serving.store import Split, Summary
 from lit_rl.datamodules.serving.streams import Stream, is_stream
 from lit_rl.datamodules.serving.views import Tokenising
 from lit_rl.errors import UsageError, require, require_at_least, require_choice
@@ -214,6 +214,7 @@ class TextDataModule(Serving):
             )
             kind = "scores" if "scores" in kinds else next(iter(kinds))
         mean = summary.score_mean if summary.kinds else None
+        every = Summary.of([part.summary for parts in self.splits.values() for part in parts.values()])
         self.findings = Findings(
             framing=self._framing,
             max_length=self.max_length,
@@ -222,6 +223,10 @@ class TextDataModule(Serving):
             mean_score=mean,
             labels=list(self.labels or ()),
             logit_mask=self.logit_mask,
+            longest_prompt=every.longest_prompt,
+            longest_row=every.longest_row,
+            longest_reply=every.longest_reply,
+            evaluates=any(parts for split, parts in self.splits.items() if split != "train"),
             batches=self,
         )
 

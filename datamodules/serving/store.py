@@ -18,8 +18,9 @@ from lit_rl.datamodules.serving.json_values import Opaque, pack, unpack
 from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import UsageError
 
-LAYOUT = 3  # Raise it when the files that `stored` writes change, so that older ones are not read.
+LAYOUT = 4  # Raise it when the files that `stored` writes change, so that older ones are not read.
 UNKNOWN = 2**52  # stands for the size of a stream whose end has not been seen
+LENGTHS = ("longest_prompt", "longest_row", "longest_reply")
 
 
 @dataclass
@@ -38,10 +39,18 @@ class Summary:
     score_count: int = 0
     score_mean: float = 0.0
     score_spread: float = 0.0  # the sum of squared deviations
+    longest_prompt: int = 0  # in tokens, of those that are sampled from
+    longest_row: int = 0
+    longest_reply: int = 0
 
     def add(self, record: Record) -> None:
         self.rows += 1
         self.cut += record["cut"]
+        self.longest_prompt = max(self.longest_prompt, len(record.get("sample_ids", ())))
+        for part in (*record.get("earlier", ()), record):
+            reply = max(map(len, part.get("completions") or part.get("texts") or [()]))
+            self.longest_reply = max(self.longest_reply, reply)
+            self.longest_row = max(self.longest_row, len(part.get("ids", ())) + reply)
         for name in record.get("columns", ()):
             self.columns.setdefault(name, record["origin"])
         if scores := record.get("scores"):
@@ -62,6 +71,8 @@ class Summary:
         whole = Summary()
         for name in ("rows", "cut", "promptless", "lost", "overlong", "score_count"):
             setattr(whole, name, sum(getattr(part, name) for part in parts))
+        for name in LENGTHS:
+            setattr(whole, name, max((getattr(part, name) for part in parts), default=0))
         whole.score_mean = sum(part.score_count * part.score_mean for part in parts) / max(whole.score_count, 1)
         for part in parts:
             whole.columns, whole.kinds = part.columns | whole.columns, part.kinds | whole.kinds

@@ -44,7 +44,7 @@ class Algorithm(Step):
         micro_batch_size: The most sequences in one forward pass. It bounds memory, and does not change
             the result.
         micro_batch_tokens: The same limit in tokens, so that rows of very different lengths fill the device. A row
-            that is longer goes alone. On a CPU it is 1,024 if neither limit is given and the model packs its rows.
+            that is longer goes alone. If neither limit is given, it is chosen from the device's free memory.
     """
 
     view: ClassVar[View]  # what the data module must make of its rows
@@ -108,6 +108,7 @@ class Algorithm(Step):
         # These are added directly, since Lightning would replace them at each call, and say so.
         ours: list[Callback] = [Habits(trainer, stage), SettingsLogger(), Futility(self, self.needs())]
         ours += [Rescue(self, self.updates_once), resume.RandomStates()]
+        ours += [self.room.renewed()]
         trainer.callbacks = [c for c in trainer.callbacks if type(c) not in map(type, ours)] + ours
         if stage == "fit":
             self.finished_steps, self.loaded_from, self.optimisers.resumed = trainer.global_step, None, None

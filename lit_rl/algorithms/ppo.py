@@ -78,7 +78,7 @@ class PPO(OnlineAlgorithm):
         def values(rows: Rollout) -> dict[str, Tensor]:
             return {"values": rows.spread(self.value_head(states_of(self.policy, rows)))}
 
-        rollout.extras |= in_pieces(rollout, self.micro_batches, values)
+        rollout.extras |= self.room.attempt(rollout, lambda: in_pieces(rollout, self.micro_batches, values))
         return rollout
 
     def advantages(self, rollout: Rollout) -> Tensor:

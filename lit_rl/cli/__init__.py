@@ -18,6 +18,7 @@ COMMANDS = {
     "test": ("app", "evaluate on the test data"),
     "predict": ("predict", "respond to prompts, and score the responses"),
     "preview": ("preview", "show what fit would train on, and train nothing"),
+    "plan": ("plan", "say how much memory fit would take, without loading weights"),
     "export": ("export", "write a folder that transformers or peft loads"),
     "report": ("report", "draw one or more runs in one HTML file"),
     "recipes": ("recipes", "list the recipes, or print one"),

@@ -1,4 +1,4 @@
-"""The LightningCLI behind `fit`, `validate` and `test`. `predict` and `preview` extend it."""
+"""The LightningCLI behind `fit`, `validate` and `test`. `predict`, `preview` and `plan` extend it."""
 
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ class App(LightningCLI):
         root = Path(trainer["default_root_dir"]).expanduser()
         trainer["default_root_dir"] = str(root)
         root = self.root = self.home / root
-        if given == "last" and self.command in ("fit", "preview") and not (root / LAST).exists():
+        if given == "last" and self.command in ("fit", "preview", "plan") and not (root / LAST).exists():
             given = None
         if given is not None:
             self.checkpoint = locate(

@@ -13,12 +13,13 @@ from concurrent.futures import CancelledError
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 
 from lit_rl.engines.publishing import current_weights, published_names, write_weights
 from lit_rl.engines.remote_sampler import EngineSampler
-from lit_rl.engines.startup import check_again, check_features, check_servers, published_dtype
+from lit_rl.engines.startup import check_again, check_context, check_features, check_servers, published_dtype
 from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
 from lit_rl.models.sharing import sharing_copy
@@ -27,10 +28,19 @@ from lit_rl.runs.fsdp import FSDP2Strategy
 from lit_rl.runs.ranks import on_first_rank
 from lit_rl.sampling.sampler import Sampler
 from lit_rl.sampling.slots import takes_slots
+from lit_rl.training.needs import findings_of
 from lit_rl.training.source import Owner, RolloutSource
 
 Queue = Callable[[Callable[[], None]], object]
 RECHECK_INTERVAL = 32  # versions of the weights. The first rechecks come sooner.
+
+
+def _most_tokens(module: Owner) -> int:
+    """The longest prompt of the data, with its response or its whole episode."""
+    findings = findings_of(module.trainer)
+    settings = [module.sampling, *[module.eval_sampling] * findings.evaluates]
+    room = max(int(sampling.limits(torch.tensor(findings.longest_prompt))) for sampling in settings)
+    return findings.longest_prompt + (module.source.rules.max_tokens or room)
 
 
 class Snapshots:
@@ -77,6 +87,7 @@ class Servers:
         )
         self.module, self.engine, self.stopping = module, engine, stopping
         self.trainer, self.wait_for_queue = module.trainer, wait
+        on_first_rank(self.trainer, lambda: check_context(engine, _most_tokens(module), stopping))
         root = Path(engine.folder or self.trainer.default_root_dir).expanduser().resolve()
         self.folder = on_first_rank(self.trainer, lambda: root / f"{VERSION_PREFIX}{uuid.uuid4().hex[:12]}")
         self.dtype = on_first_rank(self.trainer, lambda: published_dtype(engine, stopping))

@@ -19,6 +19,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 from lit_rl.errors import UsageError, require, require_choice
 from lit_rl.internals import forget_conversions
 from lit_rl.models.adapters import SavedAdapter, adapter_base, initialisation, is_adapted, with_lora
+from lit_rl.models.outline import outline, outlining, stand_in_tokenizer
 from lit_rl.models.quantize import (
     back_on_cpu,
     dequantising,
@@ -114,7 +115,15 @@ def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool = False) 
         require(tokenizer, "This model was not loaded by name, so it has no tokenizer. Pass `tokenizer`.")
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
-    name = resolve_name(tokenizer)
+    try:
+        return _read_tokenizer(resolve_name(tokenizer), trust_remote_code)
+    except UsageError:
+        if outlining.get() and tokenizer is model:
+            return stand_in_tokenizer()
+        raise
+
+
+def _read_tokenizer(name: str, trust_remote_code: bool) -> Any:
     with _explained("tokenizer", name):
         if not (Path(name) / "tokenizer_config.json").exists():
             name = adapter_base(name) or name
@@ -169,7 +178,7 @@ def load_model(
             model, untrained = adapter.put_on(model), ()
     keep_gradients(model)
     model = model if lora is None else with_lora(model, lora, untrained)
-    fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part)
+    fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part and not outlining.get())
     # The fast PiSSA leaves base weights that depend on chance, so no name gives them again.
     repeatable = not initialisation(model).startswith("pissa_niter")
     require(
@@ -186,6 +195,8 @@ def load_encoder(source: Source) -> Any:
     if isinstance(source, torch.nn.Module):
         return source.eval()
     with _explained("model", name := resolve_name(source)):
+        if outlining.get():
+            return outline(transformers.AutoModel, transformers.AutoConfig.from_pretrained(name), torch.float32)
         return transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
 
 
@@ -241,10 +252,14 @@ def _load_weights(
             f"{name!r} is a {kind}, which cannot generate text. The policy must be a language model, such "
             "as distilbert/distilgpt2. To use a classifier as the reward, wrap it in `Classifier`.",
         )
+    if outlining.get():
+        config.update(classifier or {})
+        return outline(
+            auto, config, options["dtype"], "quantization_config" in options, options["trust_remote_code"]
+        ), ()
     if classifier is not None and "quantization_config" in options:
-        with torch.device("meta"):
-            outline = auto.from_config(config, trust_remote_code=options["trust_remote_code"])
-        options["quantization_config"].llm_int8_skip_modules = head_layers(outline)
+        empty = outline(auto, config, options["dtype"], trusted=options["trust_remote_code"])
+        options["quantization_config"].llm_int8_skip_modules = head_layers(empty)
     model, report = auto.from_pretrained(name, output_loading_info=True, **dequantising(config) | options)
     if dequantising(config):
         forget_conversions(model)

@@ -24,8 +24,9 @@ class Clock:
             yield
         except torch.OutOfMemoryError as error:
             raise UsageError(
-                f"Out of memory in the {phase} phase. A lower micro_batch_size or micro_batch_tokens gives the same "
-                "result in less memory. `lora` and `activation_checkpointing` also help."
+                f"Out of memory in the {phase} phase. `lit-rl plan`, with the same arguments, says which settings "
+                "would fit, such as `activation_checkpointing`, `lora` or shorter rows. A sharded run cannot make its "
+                f"pieces smaller by itself: lower its micro_batch_size or micro_batch_tokens. ({error})"
             ) from error
         if self.device is not None and self.device.type != "cpu":
             torch.accelerator.synchronize()

@@ -11,6 +11,7 @@ from lit_rl.models.policy import Policy
 from lit_rl.objectives import sampled_kl
 from lit_rl.sampling import Sampling
 from lit_rl.training.clock import Clock
+from lit_rl.training.room import Room
 from lit_rl.types import Completions, Rollout, Rows, Sequences
 
 ROWS_PER_CALL = 64  # in generate and log_probs, whose lists may be of any length
@@ -52,6 +53,7 @@ class Compared(Protocol):
     reference: Policy | None
     sampling: Sampling
     clock: Clock
+    room: Room
 
     def micro_batches(self, rows: Rows) -> list[Any]: ...
     def reference_states(self, reference: Policy, rows: Rollout) -> Tensor: ...
@@ -76,5 +78,7 @@ def with_kl(rollout: Rollout, module: Compared, estimator: str, keep: bool) -> R
         return {"kl": sampled_kl(rows.old_log_probs, ref_log_probs, estimator), "ref_log_probs": ref_log_probs}
 
     with module.clock("reference"):
-        compared: dict[str, Any] = in_pieces(rollout, module.micro_batches, compare)
+        compared: dict[str, Any] = module.room.attempt(
+            rollout, lambda: in_pieces(rollout, module.micro_batches, compare)
+        )
     return replace(rollout, **compared)

@@ -28,6 +28,10 @@ def losses_of(
     module: Step, rows: Rows | None, unit: str, describe: Callable[[Any], list[Sample]] = lambda batch: []
 ) -> Evaluation:
     """The loss on `rows` and what it logs, counted in "tokens" or "sequences". `describe` sees each micro-batch."""
+    return module.room.attempt(rows, lambda: _losses(module, rows, unit, describe))
+
+
+def _losses(module: Step, rows: Rows | None, unit: str, describe: Callable[[Any], list[Sample]]) -> Evaluation:
     result = Evaluation()
     for piece in module.micro_batches(rows) if rows else ():
         micro_batch = module.forward_pass(piece, Update(piece, tokens=1, sequences=1))

@@ -1,5 +1,7 @@
 """Label tasks, in which a policy answers by finding one of a few replies the likeliest."""
 
+from functools import partial
+
 import torch
 from torchmetrics.functional import classification
 
@@ -16,7 +18,9 @@ def choose_labels(module: Step, policy: Policy, batch: Batch) -> list[Sample]:
     if not (batch.prompts and batch.choices):
         return []
     prompts, labels = batch.prompts, findings_of(module.trainer).labels
-    log_probs = sequence_log_probs(policy, batch.choices, module.micro_batches)
+    log_probs = module.room.attempt(
+        batch.choices, partial(sequence_log_probs, policy, batch.choices, module.micro_batches)
+    )
     samples = []
     for i, shares in enumerate(log_probs.view(len(prompts), -1).softmax(1).tolist()):
         best = labels[shares.index(max(shares))]

@@ -103,6 +103,10 @@ class Findings:
         mean_score: Of the rows, if they have scores. For good and bad rows it is the share of good ones.
         labels: Those of a label task, in the order of a batch's `choices`.
         logit_mask: `[V, V]`: which token may follow which, for ILQL.
+        longest_prompt: The tokens of the longest prompt that is sampled from, or 0. A stream tells of its first rows.
+        longest_row: Likewise, of the rows that a loss is computed on.
+        longest_reply: Likewise, of what follows those rows' prompts.
+        evaluates: Whether there are rows other than those to train on.
         batches: None if the batches come from something other than our data modules.
     """
 
@@ -113,6 +117,10 @@ class Findings:
     mean_score: float | None = None
     labels: Sequence[str] = ()
     logit_mask: torch.Tensor | None = None
+    longest_prompt: int = 0
+    longest_row: int = 0
+    longest_reply: int = 0
+    evaluates: bool = False
     batches: Batches | None = None
 
 

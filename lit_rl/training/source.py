@@ -19,10 +19,9 @@ from lit_rl.training.clock import Clock
 from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
 from lit_rl.training.lightning_habits import progress_of
 from lit_rl.training.needs import batches_of
+from lit_rl.training.room import SAMPLED_PER_TRAINED, Room
 from lit_rl.types import Batch, Completions, Prompts, Rollout, Rows
 
-# A sequence being sampled holds only its cache, so several fit in the memory of one being trained on.
-SAMPLED_PER_TRAINED = 4
 EVALUATION_STREAM = 2**32  # Evaluation draws the same random numbers at every step, and none of training's.
 CALLS_PER_ATTEMPT = 2**16  # keeps the seeds of dynamic sampling's attempts apart
 Seed = Sequence[int]
@@ -45,6 +44,7 @@ class Owner(Protocol):
     micro_batch_tokens: int | None
     cuda_graphs: bool
     clock: Clock
+    room: Room
 
     @property
     def trainer(self) -> Trainer: ...
@@ -62,6 +62,7 @@ class RolloutSource:
     def __init__(self, owner: Owner, rules: Rules) -> None:
         self.owner, self.rules, self.ledger = owner, rules, Ledger()
         self._sampler: Sampler | None = None
+        self._sizes: tuple[int | None, ...] = ()  # what it was made with, before it may have lowered them
 
     def gather(self, batch: Batch, roll: Callable[[Prompts], Rollout], tries: int, with_kl: bool) -> GlobalRollout:
         """A step's episodes from all ranks. Each rank calls `roll`, which is the module's `rollout`, on its prompts.
@@ -114,12 +115,19 @@ class RolloutSource:
 
     @property
     def built_in(self) -> Sampler:
-        """It is made again when sharding has replaced the policy, or the framing is new."""
-        owner = self.owner
-        if self._sampler is None or self._sampler.policy is not owner.policy or self._sampler.codec is not owner.codec:
-            slots = owner.micro_batch_size and owner.micro_batch_size * SAMPLED_PER_TRAINED
-            self._sampler = Sampler(owner.policy, owner.codec, slots, owner.cuda_graphs)
-        return self._sampler
+        """It is made again when sharding has replaced the policy, or the framing or the limits are new."""
+        owner, sampler, limits = self.owner, self._sampler, self.owner.room.limits
+        slots = limits.slots or (owner.micro_batch_size and owner.micro_batch_size * SAMPLED_PER_TRAINED)
+        sizes = slots, limits.prefill_tokens, limits.prepared_bytes
+        if (
+            not sampler
+            or sampler.policy is not owner.policy
+            or sampler.codec is not owner.codec
+            or sizes != self._sizes
+        ):
+            sampler = self._sampler = Sampler(owner.policy, owner.codec, slots, owner.cuda_graphs, *sizes[1:])
+            self._sizes = sizes
+        return sampler
 
     def seed(self, step: int, call: int) -> Seed:
         return self.owner.seed + self.owner.earlier_fits, step, call
@@ -137,4 +145,4 @@ class RolloutSource:
         layers = getattr(self.owner.policy.core.config.get_text_config(decoder=True), "num_hidden_layers", 1)
         tokens = rows * self.rules.most_actions(sampling.max_new_tokens)
         limits = (rows, self.owner.micro_batch_size), (tokens, self.owner.micro_batch_tokens)
-        return all(limit is None or size <= limit * layers for size, limit in limits)
+        return self.owner.room.limits.states and all(limit is None or size <= limit * layers for size, limit in limits)

@@ -25,6 +25,7 @@ from lit_rl.training.batching import micro_batches
 from lit_rl.training.checks import check_accumulation, check_batch
 from lit_rl.training.clock import Clock
 from lit_rl.training.lightning_habits import Reporter
+from lit_rl.training.room import Room
 from lit_rl.training.updates import Update
 from lit_rl.types import Batch, Rows, Sample, UpdatePart
 
@@ -60,7 +61,7 @@ class Step(LightningModule):
         self.latest_metrics: dict[str, float] = {}
         self.finished_steps = 0
         self.clock, self.reporter, self.updater = Clock(), Reporter(), Updater(self)
-        self._plan = Plan()
+        self.room, self._plan = Room(self), Plan()
 
     @property
     def network(self) -> Network:
@@ -83,8 +84,8 @@ class Step(LightningModule):
 
     def micro_batches(self, rows: Rows) -> list[Any]:
         """The pieces of `rows` that go through the model together, not always in order."""
-        limits = self.micro_batch_size, self.micro_batch_tokens
-        return micro_batches(rows, *limits, self.whole_groups, self.network.packs)
+        tokens = min(filter(None, (self.micro_batch_tokens, self.room.limits.tokens)), default=None)
+        return micro_batches(rows, self.micro_batch_size, tokens, self.whole_groups, self.network.packs)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         check_batch(batch)
@@ -126,6 +127,7 @@ class Updater:
         self.module, self.skipped = module, 0
         self.recent_skips: deque[bool] = deque(maxlen=20)  # for each of the latest updates, whether it was skipped
         self._next: _Pass | None = None
+        self._exhausted: str | None = None  # why the latest forward pass ran out of memory, if it did
         self._sums: dict[str, Any] = defaultdict(float)  # each metric, over the current update's micro-batches
 
     def carry_out(self, plan: Plan, optimizer: Any, closure: Callable[[], Any]) -> dict[str, float]:
@@ -150,19 +152,47 @@ class Updater:
 
     def _accumulate(self, update: Update, closure: Callable[[], Any]) -> dict[str, float]:
         """Leave the update's whole gradient on the parameters, and return its metrics over all ranks."""
-        trainer = self.module.trainer
+        trainer, room = self.module.trainer, self.module.room
         self._sums.clear()
+        room.attempt(update.rows, lambda: self._passes(update, closure))
+        parts = gather(trainer, lambda: ({k: float(v) for k, v in self._sums.items()}, room.limits.tokens))
+        room.agree([tokens for _, tokens in parts])
+        return total([sums for sums, _ in parts])
+
+    def _passes(self, update: Update, closure: Callable[[], Any]) -> None:
+        """Under DDP the last pass has no rows, and only exchanges gradients. Until then a rank can start again."""
+        trainer = self.module.trainer
         pieces = self.module.micro_batches(update.rows) if update.rows else []
-        passes, borrowed = self._even_out(pieces) if is_sharded(trainer) else (max(len(pieces), 1), None)
+        own = max(len(pieces) + (trainer.world_size > 1), 1)
+        passes, borrowed = self._even_out(pieces) if is_sharded(trainer) else (own, None)
         unsynchronised = getattr(trainer.strategy, "block_backward_sync", nullcontext)
         for number, piece in zip_longest(range(passes), pieces):
             last = number + 1 == passes
             self._next = _Pass(piece, update, last, borrowed)
-            with nullcontext() if last else unsynchronised(), in_pass(trainer):
-                closure()  # It comes back to `next_loss`.
-        return total(gather(trainer, lambda: {k: float(v) for k, v in self._sums.items()}))
+            try:
+                with nullcontext() if last else unsynchronised(), in_pass(trainer):
+                    closure()  # It comes back to `next_loss`.
+                if (cause := self._exhausted) is not None:
+                    raise torch.OutOfMemoryError(cause)
+            except torch.OutOfMemoryError as error:
+                if last and trainer.world_size > 1 and not is_sharded(trainer):
+                    raise MemoryError("Out of memory while the ranks exchanged their gradients.") from error
+                self.module.zero_grad()
+                self._sums.clear()
+                raise
 
     def next_loss(self) -> Tensor:
+        """DDP must see each forward pass end, or a rank's next one would exchange buffers with nobody."""
+        self._exhausted = None
+        try:
+            return self._loss()
+        except torch.OutOfMemoryError as error:
+            if self.module.trainer.world_size == 1 or is_sharded(self.module.trainer):
+                raise
+            self._exhausted = str(error)
+        return torch.zeros((), device=self.module.device, requires_grad=True)
+
+    def _loss(self) -> Tensor:
         assert self._next is not None
         module, (rows, update, last, borrowed) = self.module, self._next
         loss = torch.zeros((), device=module.device, requires_grad=True)

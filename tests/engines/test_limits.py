@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lit_rl import VLLM, EngineError, Sampling, UsageError
+from lit_rl.datamodules import TextDataModule
 from lit_rl.engines.remote_sampler import EngineSampler
 from lit_rl.engines.startup import check_context, published_dtype
 from lit_rl.rollouts import Weights
@@ -37,6 +38,16 @@ def test_a_short_context_is_refused_at_start_up(serve):
     check_context(engine, 100, NEVER)
     with pytest.raises(UsageError, match=f"101 tokens.*{short.url} is 100.*--max-model-len"):
         check_context(engine, 101, NEVER)
+
+
+@pytest.mark.parametrize(("validation", "needed"), [(None, 15 + 6), (["a" * 40], 40 + 9)])
+def test_a_fit_is_refused_if_its_longest_prompt_leaves_too_little_room(serve, validation, needed):
+    server = serve()
+    server.context = needed - 1
+    module = tiny.module("GRPO", engine=VLLM(server.url), eval_sampling={"max_new_tokens": 9})
+    with pytest.raises(UsageError, match=f"need {needed} tokens.*--max-model-len"):
+        tiny.fit(module, TextDataModule(tiny.PROMPTS, validation, batch_size=1))
+    assert not server.asked("/v1/completions")
 
 
 def test_a_response_is_never_shortened(serve):

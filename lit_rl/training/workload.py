@@ -1,0 +1,112 @@
+"""From a module and what its data module found to the `Run` whose memory is planned."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_rl.models.network import Network
+from lit_rl.models.policy import Policy
+from lit_rl.models.reference import Reference
+from lit_rl.rewards.base import Reward
+from lit_rl.training.anatomy import Anatomy, weigh
+from lit_rl.training.memory import Devices, Run, Sequences
+from lit_rl.training.needs import Findings, Needs, PolicyNeeds
+
+FEW_WEIGHTS = 2**24  # So few take little memory with any optimiser.
+
+
+def run_of(module: Any, needs: Needs, findings: Findings, devices: Devices, trains: bool = True) -> Run:
+    """`module` is an algorithm, with or without its weights. A setting that it lacks plays no part."""
+
+    def setting(name: str, default: Any = 0) -> Any:
+        return getattr(module, name, default)
+
+    network: Network = module.network
+    model, given = Anatomy(network.core), module.reference
+    reference = Anatomy(given.core) if isinstance(given, Reference) else model if setting("needs_reference") else None
+    heads = weigh(nn.ModuleList(part for part in module.children() if not isinstance(part, Network)))
+    rows, online = findings.batches.batch_size if findings.batches else 1, needs.view == "prompts"
+    group = 2 if needs.view == "pairs" or findings.kind == "pairs" else 1
+    reply = max(findings.longest_reply, 1)
+    batch, sampled = Sequences(rows * group, max(findings.longest_row - reply, 0), reply, group), None
+    rewards, truncates = [], False
+    if isinstance(needs, PolicyNeeds):
+        rewards = [found for part in needs.reward.parts.values() for found in _models_of(part)]
+        truncates = any(s.top_p < 1 or s.exploration for s in (needs.sampling, needs.eval_sampling))
+        if online or findings.longest_prompt:
+            sampled = _sampled(module, needs, findings, rows, trains)
+        if online and sampled:
+            group, trained = module.group_size, _sampled(module, needs, findings, rows, trains, evaluates=not trains)
+            batch = Sequences(math.ceil(trained.rows / module.updates_per_epoch), trained.prompt, trained.reply, group)
+    exact_kl = online and reference is not None and module.kl_estimator == "exact"
+    served = trains and setting("engine")
+    return Run(
+        devices=devices,
+        model=model,
+        reference=reference,
+        rewards=tuple(rewards),
+        heads=heads.count,
+        trained_heads=heads.trained,
+        moments=_moments(module.optimisers.make) if model.whole.trained > FEW_WEIGHTS else 2.0,
+        narrow=network.frozen_dtype.itemsize,
+        checkpointing=bool(module.hparams.get("activation_checkpointing")),
+        packs=_packs(network),
+        trains=trains,
+        online=online,
+        exact_kl=exact_kl,
+        batch=batch,
+        unit=group if module.whole_groups else 1,
+        size=module.micro_batch_size,
+        tokens=module.micro_batch_tokens,
+        sampled=sampled,
+        served=bool(served),
+        truncates=truncates,
+        states=2 if exact_kl else int(setting("keeps_states")),
+        lag=setting("max_lag") if trains and not served else 0,
+    )
+
+
+def _sampled(
+    module: Any, needs: PolicyNeeds, findings: Findings, rows: int, trains: bool, evaluates: bool = True
+) -> Sequences:
+    """The larger of a rollout and a batch of evaluation. Observations count only through `max_episode_tokens`."""
+    kinds = [(module.group_size, needs.sampling)] * (trains and needs.view == "prompts")
+    kinds += [(module.eval_samples, needs.eval_sampling)] * (evaluates and (findings.evaluates or not kinds))
+    count, sampling = max(kinds, key=lambda kind: kind[0] * kind[1].max_new_tokens)
+    prompt, rules = max(findings.longest_prompt, 1), module.source.rules
+    reply = needs.episode_tokens or rules.max_turns * int(sampling.limits(torch.tensor(prompt)))
+    if needs.context and needs.overflows(prompt, reply):
+        reply = max(needs.context - prompt, 1)
+    return Sequences(rows * count, prompt, reply, 1 if rules.interactive else count)
+
+
+def _packs(network: Network) -> bool:
+    """Only a trial can tell for certain, and that needs weights."""
+    if network.device.type != "meta":
+        return network.packs
+    return isinstance(network, Policy) and network.takes_positions and not network.has_encoder
+
+
+def _models_of(reward: Reward) -> Iterator[tuple[Anatomy, int]]:
+    for value in vars(reward).values():
+        model = value.core if isinstance(value, Network) else value
+        if isinstance(model, Reward):
+            yield from _models_of(model)
+        elif isinstance(model, nn.Module) and hasattr(model, "get_input_embeddings"):
+            with suppress(NotImplementedError, AttributeError):  # It may be no model of text.
+                yield Anatomy(model), getattr(reward, "batch_size", 32)
+
+
+def _moments(make: Any) -> float:
+    """How much state this optimiser keeps for each byte of weights, found by one step on one matrix."""
+    weight = nn.Parameter(torch.ones(128, 128))
+    weight.grad = torch.ones_like(weight)
+    with suppress(Exception):  # One that refuses the trial is taken to be like the default, AdamW.
+        optimizer = make([{"params": [weight]}])
+        optimizer.step()
+        return sum(x.nbytes for x in optimizer.state[weight].values() if torch.is_tensor(x)) / weight.nbytes
+    return 2.0
