@@ -3,6 +3,7 @@
     python benchmarks/large.py 1.5B FOLDER    GRPO with LoRA, in the shape of Qwen2.5-1.5B. It writes 3 GB.
     python benchmarks/large.py 7B FOLDER      GRPO with QLoRA, in the shape of Qwen2.5-7B. It writes 15 GB.
 
+The frozen weights are fp32, as a CPU without bf16 instructions is thirty times as slow in a bf16 backward pass.
 Memory is the process's private memory, on Linux. The pages of the weights' files are the system's cache.
 """
 
@@ -21,6 +22,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from lit_rl import GRPO, Sampling
 from lit_rl.datamodules import TextDataModule
+from lit_rl.training.room import planned_peak
 
 NAMES = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size tie_word_embeddings"
 SHAPES = {"1.5B": (1536, 8960, 12, 2, 151936, True), "7B": (3584, 18944, 28, 4, 152064, False)}
@@ -75,7 +77,7 @@ def main(size: str, folder: Path) -> None:
         shape = dict(zip(NAMES.split(), SHAPES[size], strict=True))
         write_model(model, transformers.Qwen2Config(num_hidden_layers=28, eos_token_id=0, **shape))
     peak = Peak()
-    settings = {"lora": {"r": 16}, "dtype": "bf16", "quantize": "nf4" if size == "7B" else None, "group_size": 2}
+    settings = {"lora": {"r": 16}, "quantize": "nf4" if size == "7B" else None, "group_size": 2}
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
     module = GRPO(model, checksum, tokenizer=tokenizer, sampling=Sampling(max_new_tokens=2), **settings)
     peak.report("loaded")
@@ -88,7 +90,7 @@ def main(size: str, folder: Path) -> None:
         return trainer
 
     fit(2).save_checkpoint(run / "saved.ckpt")
-    peak.report("saved")
+    peak.report(f"saved, with {module.room.limits} and a planned peak of {planned_peak(module) / 1e9:.2f} GB")
     trained = [p for p in module.parameters() if p.requires_grad]
     before = [p.detach().clone() for p in trained[:2]]
     for parameter in trained:  # The base is kept, to quantise it only once. The adapter must come from the file.

@@ -116,10 +116,8 @@ class Anatomy:
                 shared = self.width + max(m.inputs for m in part) + sum(m.rank for m in part)
                 numbers += inputs if element < 4 else min(inputs, shared)
             scores = self.holds_scores * self.heads * length * (4 + element * (element < 4))
-            experts = sum((sum(p.shape[1:]) + min(p.shape[1:]) / 2) * p.element_size() for p in _experts(layer))
-            found.append(
-                numbers * element + self._norms(layer, accelerator) + scores + experts * self.experts_per_token
-            )
+            norms = layer.norms + layer.unfused * (not accelerator)
+            found.append(numbers * element + norms + scores + layer.routed * self.experts_per_token)
         return found
 
     def copies(self, element: int) -> list[float]:

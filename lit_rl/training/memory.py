@@ -17,6 +17,7 @@ from lit_rl.training.batching import CPU_TOKENS
 MOST_TOKENS, LEAST_TOKENS = 2**15, 2**7
 # The share of a device that tensors can fill, and the share that is planned for of what the least limits leave free.
 USABLE, AIM = 0.95, 0.8
+SMALL_COPIES = 2**28
 PROCESS = 0.55e9  # Python with its libraries. CUDA's context takes about as much of a GPU.
 
 
@@ -279,6 +280,8 @@ def choose(run: Run, slots: int | None = None) -> Limits:
     """The usual limits, with whichever saves most halved until the run fits with some memory to spare."""
     is_free = run.devices.accelerator and not (run.size or run.tokens)
     limits = Limits(tokens=MOST_TOKENS if is_free else None, slots=slots)
+    if run.model.unpacked(1) and not run.devices.accelerator:  # Beside 4-bit layers, a faster head saves little time.
+        limits = replace(limits, prepared_bytes=SMALL_COPIES)
     least = Limits(None if run.size or run.tokens else LEAST_TOKENS, 1, LEAST_TOKENS, 0, False)
     floor = max(peaks(run, least, full=True).values())
     # If nothing fits by this count, the count may be wrong. The run then gets a tenth of the device to try in.
