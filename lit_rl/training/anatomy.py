@@ -64,7 +64,8 @@ class Anatomy:
     def __init__(self, model: Any) -> None:
         self.config = config = model.config.get_text_config(decoder=True)
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-        layers: list[nn.Module] = [layer for stack in layer_stacks(model) for layer in stack] or [model]
+        text = model if config is model.config or model.config.is_encoder_decoder else model.get_decoder()
+        layers: list[nn.Module] = [layer for stack in layer_stacks(text) for layer in stack] or [model]
         self.whole, parts = weigh(model), [weigh(layer) for layer in layers]
         self.layer = max(parts, key=lambda part: part.bytes)
         self.root = Part(*(getattr(self.whole, n) - sum(getattr(p, n) for p in parts) for n in vars(self.whole)))
@@ -95,8 +96,10 @@ class Anatomy:
         return Layer(list(_matrices(layer)), norms, unfused, routed, frozen)
 
     def setting(self, name: str, default: int) -> int:
-        value = getattr(self.config, name, None) or default
-        return max(value) if isinstance(value, list | tuple) else value
+        """A size from the config. Where it differs between layers, the largest."""
+        configs = self.config.per_layer_config if getattr(self.config, "is_heterogeneous", False) else [self.config]
+        values = [getattr(config, name, None) or default for config in configs]
+        return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
     def saved(self, element: int, length: int, accelerator: bool) -> list[float]:
         """The bytes that each layer keeps of a token for the backward pass, in a row of this `length`.

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import transformers
 
+from lit_rl.models.outline import outline
 from lit_rl.training.anatomy import Anatomy
 from lit_rl.types import Sequences
 from tests import tiny
@@ -47,3 +49,11 @@ def test_what_a_token_keeps(family, changes, settings, mixed):
     assert sum(anatomy.saved(element, 48, accelerator=False)) == pytest.approx((long - short) / 32, rel=0.12)
     assert sum(anatomy.copies(element)) == pytest.approx(short - (long - short) / 2, rel=0.12, abs=2000)
     assert anatomy.whole.bytes == sum(p.nbytes for p in policy.parameters())
+
+
+def test_a_model_that_sees_and_whose_layers_differ():
+    config = transformers.AutoConfig.for_model("gemma4", text_config={"num_hidden_layers": 6}, vision_config={})
+    model = outline(transformers.AutoModelForImageTextToText, config, torch.float32)
+    anatomy = Anatomy(model)
+    assert len(anatomy.layers) == 6
+    assert anatomy.setting("head_dim", 1) == max(layer.self_attn.head_dim for layer in model.get_decoder().layers)
