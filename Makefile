@@ -26,7 +26,7 @@ benchmark: .venv/.development
 
 # It installs nothing: it takes the project's environment if there is one, and otherwise the machine's own Python.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m lit_rl.check
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m lit_rl.check $(OPTIONS)
 
 .venv/.installed: setup.cfg constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

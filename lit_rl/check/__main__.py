@@ -25,7 +25,7 @@ if find_spec("xxhash") is None:
     sys.modules["xxhash"] = stand_in = ModuleType("xxhash")
     vars(stand_in).update(xxh3_128=hashlib.blake2b)
 
-from lit_rl.check import invariants, subjects, timing
+from lit_rl.check import invariants, ranks, subjects, timing
 
 PACKAGE = Path(lit_rl.__file__).parent
 
@@ -35,20 +35,37 @@ def main(arguments: list[str] | None = None) -> int:
     families = list(subjects.FAMILIES)
     parser.add_argument("--families", nargs="+", choices=families, default=families, help="the models to check")
     parser.add_argument("--size", choices=[*timing.SIZES, "none"], help="the model to time; by default what fits")
+    parser.add_argument("--devices", type=int, help="how many to compare with one; by default every GPU")
+    parser.add_argument("--as-rank", help=argparse.SUPPRESS)  # The check starts itself with this, on each device.
     options, start = parser.parse_args(arguments), time.perf_counter()
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     # A CPU emulates bf16, which is too slow to time but gives the same rounding.
     has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
     precisions = ["32-true", "bf16-mixed"][: 1 + has_bf16]
+    count = torch.cuda.device_count() if options.devices is None else options.devices
+    if on_gpu and count > torch.cuda.device_count():
+        parser.error(f"--devices is {count}, but there are only {torch.cuda.device_count()} GPUs.")
+    if options.as_rank:
+        ranks.train(options.as_rank, device, count, precisions)
+        return 0
+    checks = invariants.CHECKS | (invariants.NF4_CHECKS if find_spec("bitsandbytes") else {})
 
     print(*describe(device), "", f"Largest error on {', '.join(options.families)}", sep="\n")
     print(" " * 20 + "".join(f"{precision:>12}" for precision in precisions))
     failures: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
-        for name in invariants.CHECKS:
+        for name in checks:
             cells = [run_check(name, options.families, precision, device, failures) for precision in precisions]
             print(f"  {name:18}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
+        if not find_spec("bitsandbytes"):
+            print("  nf4 was not checked, since bitsandbytes is not installed.")
+        if count > 1:
+            print(f"\nError of {count} devices against one, over two steps with a resume between them", flush=True)
+            with noting_failure(f"{count} devices", failures):
+                for strategy, precision, error, limit in ranks.errors(device, count, precisions):
+                    print(f"  {strategy:18}{precision:>12}{error:>12.0e}", flush=True)
+                    judge(f"{strategy} ({precision})", error, limit, failures)
         if options.size != "none":
             print()
             with noting_failure("the timed step", failures):
@@ -76,15 +93,19 @@ def describe(device: torch.device) -> list[str]:
 
 def run_check(name: str, families: list[str], precision: str, device: torch.device, failures: list[str]) -> str:
     """Run one check on every family, and return its cell of the table."""
-    check, limit = invariants.CHECKS[name]
+    check, limit = (invariants.CHECKS | invariants.NF4_CHECKS)[name]
     limit = invariants.FP32_LIMIT if precision == "32-true" else limit
     errors, earlier = [], len(failures)
     for family in families:
         with noting_failure(label := f"{name} ({family}, {precision})", failures):
             errors.append(check(invariants.Case(family, precision, device)))
-            if not errors[-1] <= limit:  # NaN fails too.
-                failures.append(f"{label}: an error of {errors[-1]:.1e}, where {limit:g} is allowed")
+            judge(label, errors[-1], limit, failures)
     return "FAILED" if len(failures) > earlier else f"{max(errors):.0e}"
+
+
+def judge(label: str, error: float, limit: float, failures: list[str]) -> None:
+    if not error <= limit:  # NaN fails too.
+        failures.append(f"{label}: an error of {error:.1e}, where {limit:g} is allowed")
 
 
 @contextmanager

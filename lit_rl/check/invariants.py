@@ -20,6 +20,7 @@ VOCABULARY = 21  # so small that responses end at many different lengths
 TEMPERATURE, KL_COEF, GROUP, LR = 0.7, 0.5, 4, 0.25
 PROMPTS, REPLIES = random_ids([1, 19, 6], VOCABULARY), random_ids([12, 2, 7], VOCABULARY)
 DIALOGUES = [{"prompt": text(p), "completion": text(r)} for p, r in zip(PROMPTS, REPLIES, strict=True)]
+PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " 2 3 4"} for row in DIALOGUES]
 TEXTS = [text(ids) for ids in PROMPTS]
 ONLINE = {"reward": reward, "sampling": Sampling(16, temperature=TEMPERATURE), "group_size": GROUP, "kl_coef": KL_COEF}
 
@@ -71,15 +72,14 @@ def gradient_error(trained: Any, plain: Any, loss: Tensor) -> float:
     return distance(weights(plain) - weights(trained), LR * parameters_to_vector(g.contiguous() for g in gradients))
 
 
-def sampler(case: Case, **settings: Any) -> float:
+def sampler(case: Case, model: Any = None, **settings: Any) -> float:
     """Before an update, the gradient pass agrees with the sampler's own log-probs, and KL is 0."""
-    metrics = case.fit(case.module(GRPO, **ONLINE, **settings), TEXTS).latest_metrics
+    metrics = case.fit(case.module(GRPO, model, **ONLINE, **settings), TEXTS).latest_metrics
     return metrics["train/sampler_gap"] + abs(metrics["train/kl"])
 
 
 def first_dpo_loss(case: Case) -> float:
-    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " 2 3 4"} for row in DIALOGUES]
-    return abs(case.fit(case.module(DPO), pairs).latest_metrics["train/loss"] - math.log(2))
+    return abs(case.fit(case.module(DPO), PAIRS).latest_metrics["train/loss"] - math.log(2))
 
 
 def padding(case: Case) -> float:
@@ -129,14 +129,23 @@ def resume(case: Case) -> float:
     return distance(resumed - start, whole - start)
 
 
-def export(case: Case) -> float:
+def export(case: Case, model: Any = None, **settings: Any) -> float:
     """Plain transformers finds in a merged export what LoRA learned."""
-    model = case.model()
-    module = case.fit(case.module(SFT, model, lora={"r": 4}, optimizer=None, lr=1e-2), DIALOGUES, steps=2)
+    module = case.module(SFT, model, **{"lora": {"r": 4}, "optimizer": None, "lr": 1e-2} | settings)
+    start = weights(module).cpu()
+    if torch.equal(weights(case.fit(module, DIALOGUES, steps=2)).cpu(), start):
+        raise ArithmeticError("the adapter had no gradient")
     with TemporaryDirectory() as folder:
         module.export(folder, merge=True)
-        exported = subjects.auto_class(model.config).from_pretrained(folder).to(case.device)
+        exported = subjects.auto_class(module.policy.core.config).from_pretrained(folder).to(case.device)
         return distance(plain_totals(exported, REPLIES), module.log_probs(TEXTS, [text(ids) for ids in REPLIES]))
+
+
+def in_nf4(check: Callable[..., float], case: Case) -> float:
+    """Weights are quantised as they load, so the model goes through a folder."""
+    with TemporaryDirectory() as folder:
+        case.model().save_pretrained(folder)
+        return check(case, folder, lora={"r": 4}, quantize="nf4")
 
 
 # Each check, and the largest error that bf16's rounding explains. A gradient gathers more of it than a log-prob.
@@ -152,4 +161,8 @@ CHECKS: dict[str, tuple[Callable[[Case], float], float]] = {
     "checkpointing": (partial(grpo_gradient, activation_checkpointing=True), 0.1),
     "resume": (resume, 0.02),
     "export": (export, FP32_LIMIT),
+}
+NF4_CHECKS: dict[str, tuple[Callable[[Case], float], float]] = {  # These need bitsandbytes.
+    "step zero, nf4": (partial(in_nf4, sampler), 0.02),
+    "export, nf4": (partial(in_nf4, export), FP32_LIMIT),
 }

@@ -65,5 +65,5 @@ def fit(
 ) -> None:
     """Train with all of `rows` in every batch."""
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(accelerator=device.type, devices=1, max_steps=steps, **quiet, **options)
+    trainer = L.Trainer(accelerator=device.type, max_steps=steps, **quiet | {"devices": 1} | options)
     trainer.fit(module, TextDataModule(rows, batch_size=len(rows), shuffle=False), ckpt_path=resume)
