@@ -126,7 +126,7 @@ def fp32_outputs(layer: Any) -> Iterator[None]:
         narrow = layer.weight.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
         return fp32_linear(x, layer.weight, layer.bias) if narrow else _forward(layer, x)
 
-    layer.forward = forward
+    vars(layer)["forward"] = forward
     try:
         yield
     finally:
