@@ -47,10 +47,16 @@ class OnlineAlgorithm(GenerativeAlgorithm):
             `Observation`. In a dict of them, each row's `environment` column chooses.
         environment_factory: The same for TRL's kind of environment, whose public methods are all tools.
         tools: Functions that the model may call, with type hints and docstrings. They may be async.
-        tool_timeout: The seconds that one call of a tool may take.
+        tool_timeout: The seconds that one call of a tool, or of an environment's method, may take.
+        plain_calls: How tools and environments that are not async run: one at a time, side by side on "threads",
+            or in "processes", which are killed when they take too long.
+        max_concurrent: The most episodes under way at once. By default all are, and the calls that run at once are
+            kept within the limit on open files.
         max_turns: The most replies in an episode. `sampling.max_new_tokens` limits each one.
         max_episode_tokens: The most tokens after the prompt, observations included; by default what the
             model's context leaves.
+        max_observation_tokens: A longer observation or result is cut, with a note. By default half of what an
+            episode may have, but at least 256 and at most 8,192.
         group_size: Samples per prompt.
         dynamic_sampling: How many more batches of prompts a step may sample, to replace groups whose rewards are
             all equal. True means 10.
@@ -84,8 +90,11 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         environment_factory: Environments = None,
         tools: list[Callable[..., Any]] | Callable[..., Any] | None = None,
         tool_timeout: float | None = 60.0,
+        plain_calls: Literal["serial", "threads", "processes"] = "serial",
+        max_concurrent: int | None = None,
         max_turns: int = 16,
         max_episode_tokens: int | None = None,
+        max_observation_tokens: int | None = None,
         group_size: int = 1,
         dynamic_sampling: bool | int = 0,
         update_epochs: int = 1,
@@ -114,7 +123,8 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         require(is_engine, "`engine` must be an Engine, such as VLLM('http://localhost:8000').")
         require_choice("kl_estimator", kl_estimator, ("exact", "k1", "k3"))
         require(kl_coef or kl_target is None, "kl_target adapts kl_coef, which cannot grow from 0. Raise kl_coef.")
-        rules = make_rules(environment, environment_factory, tools, tool_timeout, max_turns, max_episode_tokens)
+        limits = tool_timeout, max_turns, max_episode_tokens, plain_calls, max_concurrent, max_observation_tokens
+        rules = make_rules(environment, environment_factory, tools, *limits)
         super().__init__(policy, reward, **kwargs)
         self.reference = load_reference(reference, self.policy, self.tokenizer, None, self.hparams["trust_remote_code"])
         self.source.rules, self.codec = rules, self.codec.framed(tools=rules.tools.schemas)

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_rl.engines.retrying import Caller
+from lit_rl.engines.request_stream import RequestStream
+from lit_rl.engines.retrying import Call, Caller
 from lit_rl.errors import require
 from lit_rl.rollouts.engine import Engine, Reply, Request, Weights
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops, token_limits
 from lit_rl.sampling.responses import Guide
+from lit_rl.sampling.streams import Ask, Stream
 from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows, padded
 
@@ -72,13 +74,24 @@ class EngineSampler(Caller):
         seeds: Sequence[Sequence[int]],
     ) -> list[Reply]:
         """A checked reply to each prompt, from the server beside it."""
-        stops, calls = Stops(sampling, self.codec), []
-        for server, prompt, limit, seed in zip(servers, prompts, limits, seeds, strict=True):
-            lengths = {"max_new_tokens": limit, "min_new_tokens": min(sampling.min_new_tokens, limit)}
-            settings = sampling.changed(**lengths, max_length_ratio=None, stop=[*stops.ids, *stops.strings])
-            request = Request(prompt, settings, int(np.random.default_rng(seed).integers(2**31)), self.weights)
-            calls.append((server, partial(self._generate, server, request, self._contexts[id(server)])))
-        return self.persist(calls)
+        stops, rows = Stops(sampling, self.codec), zip(servers, prompts, limits, seeds, strict=True)
+        return self.persist([self._call(*row, sampling, stops) for row in rows])
+
+    def stream(self, size: int, sampling: Sampling) -> Stream:
+        def call_for(ask: Ask) -> Call[Reply]:
+            check_sampling(self.engine, ask.sampling, self.codec, "sampling")
+            server = self.servers[ask.episode % len(self.servers)]
+            return self._call(server, ask.ids, ask.limit, ask.seed, ask.sampling, Stops(ask.sampling, self.codec))
+
+        return RequestStream(self, call_for)
+
+    def _call(
+        self, server: Engine, prompt: list[int], limit: int, seed: Sequence[int], sampling: Sampling, stops: Stops
+    ) -> Call[Reply]:
+        lengths = {"max_new_tokens": limit, "min_new_tokens": min(sampling.min_new_tokens, limit)}
+        settings = sampling.changed(**lengths, max_length_ratio=None, stop=[*stops.ids, *stops.strings])
+        request = Request(prompt, settings, int(np.random.default_rng(seed).integers(2**31)), self.weights)
+        return server, partial(self._generate, server, request, self._contexts[id(server)])
 
     def _generate(self, server: Engine, request: Request, context: int | None) -> Reply:
         require_room(server, context, len(request.prompt) + request.sampling.max_new_tokens)

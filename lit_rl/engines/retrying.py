@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, TypeVar
@@ -30,6 +30,12 @@ class Caller:
     def restore(self, server: Engine) -> None:
         """Make a server that has failed, and may have been restarted, ready for calls."""
 
+    def doubt(self, server: Engine) -> None:
+        self._doubted.add(id(server))
+
+    def doubts(self, server: Engine) -> bool:
+        return id(server) in self._doubted
+
     def ask_each(self, question: Callable[[Engine], T]) -> list[T]:
         return self.persist([(server, partial(question, server)) for server in self.servers])
 
@@ -50,8 +56,8 @@ class Caller:
 
     def _attempt(self, calls: Sequence[Call[T]], results: dict[int, T]) -> list[tuple[Engine, BaseException]]:
         """Make the calls that are not yet in `results`, and add them to it. Returns what failed, if any are left."""
-        failures = self._reload([server for server in self.servers if id(server) in self._doubted])
-        ready = [i for i, (server, _) in enumerate(calls) if i not in results and id(server) not in self._doubted]
+        failures = self._reload([server for server in self.servers if self.doubts(server)])
+        ready = [i for i, (server, _) in enumerate(calls) if i not in results and not self.doubts(server)]
         for i, outcome in zip(ready, self._side_by_side([calls[i][1] for i in ready]), strict=True):
             if outcome.cancelled():
                 continue
@@ -59,7 +65,7 @@ class Caller:
                 results[i] = outcome.result()
             else:
                 failures.append((calls[i][0], error))
-                self._doubted.add(id(calls[i][0]))
+                self.doubt(calls[i][0])
         for server, error in failures:
             if isinstance(error, UsageError):
                 raise EngineError(f"{server} cannot be used. {error}") from error
@@ -109,8 +115,12 @@ class Caller:
                     if any(isinstance(future.exception(), TimeoutError) for future in done):
                         waiting = {future for future in waiting if not future.cancel()}
             finally:
-                while running := [future for future in futures if not (future.cancel() or future.done())]:
-                    for server in self.servers:
-                        server.interrupt()
-                    wait(running, GLANCE)
+                self.call_off(futures)
         return futures
+
+    def call_off(self, futures: Collection[Future[Any]]) -> None:
+        """End those of these calls that are not done."""
+        while running := [future for future in futures if not (future.cancel() or future.done())]:
+            for server in self.servers:
+                server.interrupt()
+            wait(running, GLANCE)

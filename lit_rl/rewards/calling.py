@@ -13,7 +13,7 @@ import torch
 from lit_rl.errors import RewardError
 from lit_rl.rewards.base import Reward, forwards, text_of
 from lit_rl.rewards.extras import Extras
-from lit_rl.user_code import Worker, accepted, is_async, start
+from lit_rl.user_code import Worker, accepted, is_async, share_device, start
 
 Scores = list[float | None]
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds between tries
@@ -158,6 +158,7 @@ def checked_score(value: Any, giver: str, origin: str, response: str) -> float |
 
 def score_side_by_side(calls: list[Call]) -> dict[str, Scores]:
     """Each part's scores. Those that wait for a service are started first, and the others run meanwhile."""
+    share_device()
     started: dict[str, list[Future[Scores]]] = {
         call.name: [start(piece.with_retries()) for piece in call.pieces()] for call in calls if call.waits
     }

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_rl.rollouts.environments import Outcome, World
+from lit_rl.sampling.constraints import Stops
+from lit_rl.sampling.streams import Sampled
 from lit_rl.terminal import as_text
 from lit_rl.text.messages import Message
-from lit_rl.text.replies import CLOSE, OPEN, ParsedReply
+from lit_rl.text.replies import CLOSE, OPEN, ParsedReply, read_reply
 from lit_rl.types import Prompt, Sample
 
 BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in a chat
@@ -18,11 +20,13 @@ class Turn:
 
     Args:
         end: The place of its last token in the episode.
+        sampled: Its log-probs and states. Single responses leave theirs in their batch's tensors.
     """
 
     reply: ParsedReply
     end: int
     outcome: Outcome = field(default_factory=Outcome)
+    sampled: Sampled | None = None
 
     @property
     def text(self) -> str:
@@ -39,6 +43,7 @@ class Episode:
         ids: The tokens after the prompt.
         turn_of: For each of them, the turn that sampled it, or −1 for a token of an observation.
         figures: What the rewards logged about it, besides their scores.
+        final_reward: What its environment's `get_reward` gave.
     """
 
     prompt: Prompt
@@ -52,6 +57,16 @@ class Episode:
     turn_of: list[int] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
+    final_reward: float | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return self.turns[-1].outcome.failure
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        """Those of the tools that it can call."""
+        return self.world.stock.schemas if self.world else []
 
     @property
     def finished(self) -> bool:
@@ -78,11 +93,19 @@ class Episode:
     @property
     def template_columns(self) -> dict[str, Any]:
         """The row's columns as the chat template needs them, with the tools that this episode can call."""
-        return self.columns | ({"tools": self.world.tools.schemas} if self.world and self.world.tools else {})
+        return self.columns | ({"tools": self.schemas} if self.schemas else {})
 
     def append(self, ids: list[int], turn: int = -1) -> None:
         self.ids += ids
         self.turn_of += [turn] * len(ids)
+
+    def add_reply(self, ids: list[int], stopped: bool, stops: Stops, min_tokens: int) -> Turn:
+        """Read and append what was sampled. Unless a world then answers, the episode is over."""
+        text, context = stops.text(ids, stopped, self.continues_text, min_tokens), self.prompt_ids + self.ids
+        reply = read_reply(stops.codec.tokenizer, text, ids, context, self.start, self.schemas, stopped)
+        self.append(ids, len(self.turns))
+        self.turns.append(Turn(reply, len(self.ids) - 1, Outcome(over=True, finished=stopped)))
+        return self.turns[-1]
 
     @property
     def completion(self) -> str | list[Message]:
@@ -129,8 +152,10 @@ class Episode:
                 {"reply": turn.text, "observation": turn.outcome.observation, "reward": turn.outcome.reward}
                 for turn in self.turns
             ]
-        if self.world is not None and self.world.tools:
-            sample["tools"] = self.world.tools.schemas
+            sample["cut_observations"] = sum(turn.outcome.cut for turn in self.turns)
+            sample |= {"failed": bool(self.failure)} | ({"failure": self.failure} if self.failure else {})
+        if self.schemas:
+            sample["tools"] = self.schemas
             sample["tool_calls"] = sum(len(turn.reply.calls) for turn in self.turns)
             errors = [error for turn in self.turns for error in turn.outcome.tool_errors]
             sample |= {"tool_errors": len(errors)} | ({"tool_error": errors[0]} if errors else {})

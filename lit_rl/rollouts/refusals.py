@@ -1,10 +1,11 @@
 """Settings and chat templates with which episodes cannot work, refused before anything is trained."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from lit_rl.errors import require, require_at_least, require_positive
-from lit_rl.rollouts.environments import Factory, Rules
+from lit_rl.errors import require, require_at_least, require_choice, require_positive
+from lit_rl.rollouts.rules import Factory, PlainCalls, Rules
 from lit_rl.rollouts.tools import Toolbox
 from lit_rl.text.codec import Codec
 from lit_rl.text.replies import read_reply
@@ -20,9 +21,15 @@ def make_rules(
     tool_timeout: float | None,
     max_turns: int,
     max_episode_tokens: int | None,
+    plain_calls: PlainCalls = "serial",
+    max_concurrent: int | None = None,
+    max_observation_tokens: int | None = None,
 ) -> Rules:
     """The rules that an online algorithm's arguments come to."""
     require_at_least(1, max_turns=max_turns, max_episode_tokens=max_episode_tokens)
+    require_at_least(1, max_concurrent=max_concurrent, max_observation_tokens=max_observation_tokens)
+    require_choice("plain_calls", plain_calls, get_args(PlainCalls))
+    require(plain_calls != "processes" or hasattr(os, "fork"), "This system cannot fork. Use another `plain_calls`.")
     require_positive(tool_timeout=tool_timeout)
     require(environment is None or environment_factory is None, "Give environment or environment_factory, not both.")
     tools = [tools] if callable(tools) else tools
@@ -31,8 +38,18 @@ def make_rules(
     if factory in (None, {}) and not tools:
         require(max_episode_tokens is None, "max_episode_tokens needs an `environment` or `tools`. Remove it.")
         return Rules(declined=declined)
-    toolbox = Toolbox(tools or (), tool_timeout)
-    return Rules(factory, toolbox, max_turns, max_episode_tokens, environment_factory is not None, declined)
+    return Rules(
+        factory,
+        Toolbox(tools or ()),
+        max_turns,
+        max_episode_tokens,
+        methods_are_tools=environment_factory is not None,
+        declined=declined,
+        timeout=tool_timeout,
+        plain_calls=plain_calls,
+        max_concurrent=max_concurrent,
+        max_observation=max_observation_tokens,
+    )
 
 
 def check_chat(codec: Codec, schemas: list[dict[str, Any]], steps: bool) -> None:

@@ -1,23 +1,19 @@
-"""Functions that a model may call. Whatever goes wrong in a call is told to the model, and training goes on."""
+"""Functions that a model may call, and how they are described to it."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from lit_rl.errors import UsageError, require
 from lit_rl.text.arguments import problem_with
-from lit_rl.text.messages import Message
 from lit_rl.text.replies import ToolCall
-from lit_rl.user_code import Worker
 
 
 class Toolbox:
     """The only functions that can be called, with the JSON schemas that describe them to the model."""
 
-    def __init__(self, functions: Iterable[Callable[..., Any]] = (), timeout: float | None = None) -> None:
-        self.timeout = timeout
+    def __init__(self, functions: Iterable[Callable[..., Any]] = ()) -> None:
         self.functions: dict[str, Callable[..., Any]] = {}
         self.schemas: list[dict[str, Any]] = []
         for function in functions:
@@ -30,23 +26,13 @@ class Toolbox:
     def __bool__(self) -> bool:
         return bool(self.functions)
 
-    async def answer(self, call: ToolCall, worker: Worker) -> tuple[Message, str | None]:
-        """The message that answers a call, and what went wrong if it failed."""
-        problem = call.problem or self._problem_with(call)
-        if problem is None:
-            function = self.functions[call.name]
-            try:
-                content = as_text(await worker.call(partial(function, **call.arguments), self.timeout))
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-        if problem is not None:
-            content = str({"error": problem})  # in TRL's form, which rewards written for it look for
-        return {"role": "tool", "name": as_text(call.name), "content": content}, problem and as_text(problem)
 
-    def _problem_with(self, call: ToolCall) -> str | None:
-        if call.name not in self.functions:
-            return f"There is no tool {call.name}. The tools are {', '.join(self.functions)}."
-        return problem_with(self.schemas[list(self.functions).index(call.name)], call.arguments)
+def problem_with_call(call: ToolCall, schemas: list[dict[str, Any]]) -> str | None:
+    """Why a call cannot be made, if so."""
+    named = {schema["function"]["name"]: schema for schema in schemas}
+    if not call.problem and call.name not in named:
+        return f"There is no tool {call.name}. The tools are {', '.join(named)}."
+    return call.problem or problem_with(named[call.name], call.arguments)
 
 
 def _schema_of(function: Any) -> dict[str, Any]:

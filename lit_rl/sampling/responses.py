@@ -42,6 +42,12 @@ class Responses:
         self.finished = torch.zeros_like(self.limits, dtype=torch.bool)
         self.stop_ids = self.ids.new_tensor(stops.ids)
 
+    def restart(self, rows: Tensor, limits: Sequence[int], seeds: Sequence[Sequence[int]]) -> None:
+        """Begin new responses in these `rows`, which are not guided. Their limits must be within `limit`."""
+        self.limits[rows] = self.limits.new_tensor(limits)
+        self.noise[rows] = uniforms(seeds, self.limit + 1).to(rows.device)
+        self.lengths[rows], self.finished[rows] = 0, False
+
     def extend(self, rows: Tensor, hidden: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Choose a token for each of `rows` `[n]`. Returns the tokens, and which of the rows go on."""
         sampling, temperature = self.sampling, self.sampling.temperature or 1.0

@@ -21,7 +21,9 @@ from lit_rl.sampling.prepared import PreparedWeights, usual_room
 from lit_rl.sampling.responses import Guide, Responses
 from lit_rl.sampling.settings import Sampling
 from lit_rl.sampling.slot_decoding import SlotDecoding
+from lit_rl.sampling.slot_stream import SlotStream
 from lit_rl.sampling.slots import takes_slots
+from lit_rl.sampling.streams import Stream
 from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows
 
@@ -36,6 +38,7 @@ class Samples(Protocol):
     def sample(
         self, prompts: Rows, sampling: Sampling, seeds: Sequence[Sequence[int]], guide: Guide | None = None
     ) -> Completions: ...
+    def stream(self, size: int, sampling: Sampling) -> Stream | None: ...
 
 
 @dataclass
@@ -100,7 +103,7 @@ class Sampler:
             except torch.OutOfMemoryError:
                 session.weights = session.decoding = None
                 # A sharded rank may have failed within a gather, in which the others still wait.
-                if self.policy.sharded or not self._shrink(len(prompts)):
+                if self.policy.sharded or not self.shrink(len(prompts)):
                     self.slots, self.prefill_tokens, self.prepared_bytes = before
                     raise
             gc.collect()  # Only here has the error let go of the failed attempt's tensors.
@@ -113,7 +116,13 @@ class Sampler:
             )
         return completions
 
-    def _shrink(self, rows: int) -> bool:
+    def stream(self, size: int, sampling: Sampling) -> Stream | None:
+        """For the turns of `size` episodes, which come and go while others decode. None if that cannot be done."""
+        if sampling.num_beams > 1 or not takes_slots(self.policy):
+            return None
+        return SlotStream(self, size, self._session is None or self._session.states)
+
+    def shrink(self, rows: int) -> bool:
         """Halve whatever takes memory. Returns whether anything was left to give up."""
         size, tokens = min(self.slots or rows, rows), self.prefill_tokens or PREFILL_TOKENS
         room = usual_room(self.policy.device) if self.prepared_bytes is None else self.prepared_bytes

@@ -81,11 +81,15 @@ class SlotDecoding:
         self.owners[free] = rows
         if "episode" in self.prompts.extras:
             self.episodes[free] = self.prompts.extras["episode"][rows]
+        states = self._next_prompts(free)
+        self.hidden = self.hidden.index_copy(0, free, states) if first else states
+        self.waiting -= len(free)
+
+    def _next_prompts(self, free: Tensor) -> Tensor:
         states: list[Tensor] = []
         while (done := sum(map(len, states))) < len(free):
             states.append(self._copy_prompts(free[done:]))
-        self.hidden = self.hidden.index_copy(0, free, torch.cat(states)) if first else torch.cat(states)
-        self.waiting -= len(free)
+        return torch.cat(states)
 
     def _copy_prompts(self, free: Tensor) -> Tensor:
         """Fill the first of the `free` slots from one batch of prompts, and return the states of those it filled."""
@@ -109,10 +113,19 @@ class SlotDecoding:
         self.owners.copy_(matches.int().argmax(1))
         self._bring_forward(matches.any(1))
         ids, mask = align_left(self.prompts.prompt_ids[self.rows], self.prompts.prompt_mask[self.rows])
-        known = self.slots.rewind(ids, mask.sum(1) - 1)
-        new = mask & (torch.arange(ids.shape[1], device=ids.device) >= known[:, None])
-        self.hidden = self.slots.feed(*align_left(ids, new), self.prefill_tokens)
+        self.hidden = self.feed_what_is_new(ids, mask)
         return True
+
+    def feed_what_is_new(self, ids: Tensor, mask: Tensor, first: int = 0) -> Tensor:
+        """Make the slots from `first` on hold these rows, keeping what matches. Returns the state after each."""
+        known = self.slots.rewind(ids, mask.sum(1) - 1, first)
+        new = mask & (torch.arange(ids.shape[1], device=ids.device) >= known[:, None])
+        return self.slots.feed(*align_left(ids, new), self.prefill_tokens, first)
+
+    def fill(self, prompts: Rows, first: int) -> Tensor:
+        """Put new prompts in the slots from `first` on. Returns the state after each."""
+        self.queue, self.ready = _prompt_batches(prompts, len(self.owners), self.prefill_tokens), None
+        return self._next_prompts(torch.arange(first, first + len(prompts), device=self.owners.device))
 
     def _bring_forward(self, wanted: Tensor) -> Tensor:
         """Go on with the `wanted` slots alone, by swapping them to the front. Returns where each one was."""

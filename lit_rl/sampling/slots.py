@@ -47,19 +47,21 @@ class Slots:
         """Must surround `step`. It is no part of it, because torch 2.11 cannot compile a change to a config."""
         return using_attention(self.model.text_config, ATTENTION)
 
-    def feed(self, ids: Tensor, mask: Tensor, tokens: int = PREFILL_TOKENS) -> Tensor:
-        """Append `ids` `[n, t]`, padded on the right, to the first rows. Returns the state after each row's last.
+    def feed(self, ids: Tensor, mask: Tensor, tokens: int = PREFILL_TOKENS, first: int = 0) -> Tensor:
+        """Append `ids` `[n, t]`, padded on the right, to the rows from `first` on. Returns the state after each.
 
         A pass takes at most so many `tokens`: several short rows, or a piece of a long one.
         """
         counts = mask.sum(1)
-        ends, sizes, states = self.lengths[: len(ids)] + counts, counts.tolist(), []
+        ends, sizes, states = self.lengths[first : first + len(ids)] + counts, counts.tolist(), []
         self.reserve(int(ends.max()))
         for rows in batches(sizes, tokens):
             width = max(sizes[rows])
             for start in range(0, width, tokens):
                 piece = rows, slice(start, min(start + tokens, width))
-                state = self._feed_piece(ids[piece], mask[piece], rows, ends[rows])
+                state = self._feed_piece(
+                    ids[piece], mask[piece], slice(first + rows.start, first + rows.stop), ends[rows]
+                )
             states.append(state)
         self.reserve(int(ends.max()))
         return torch.cat(states)
@@ -90,9 +92,10 @@ class Slots:
             ours[slots, :, : source.span] = theirs[rows, :, : source.span]
         self.lengths[slots] = source.lengths[rows]
 
-    def rewind(self, ids: Tensor, most: Tensor) -> Tensor:
-        """Cut each of the first rows back to what it has in common with `ids`, and to `most`. Returns the lengths."""
-        held, lengths = self.stores[0][: len(ids), 0, : ids.shape[1], 0], self.lengths[: len(ids)]
+    def rewind(self, ids: Tensor, most: Tensor, first: int = 0) -> Tensor:
+        """Cut the rows from `first` on back to what they have in common with `ids`, and to `most`. Returns lengths."""
+        rows = slice(first, first + len(ids))
+        held, lengths = self.stores[0][rows, 0, : ids.shape[1], 0], self.lengths[rows]
         common = (held == ids[:, : held.shape[1]]).cumprod(1).sum(1)
         return lengths.copy_(lengths.minimum(common).minimum(most))
 

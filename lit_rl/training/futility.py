@@ -13,7 +13,7 @@ from lit_rl.training.step import Step
 from lit_rl.types import Sample
 
 SKIPS_IN_A_ROW, SKIPS_OF_LATE = 5, 8
-IDLE_STEPS = 20
+IDLE_STEPS, FAILING_STEPS = 20, 3
 # A tool that raises is reported as "ItsError: why". Any other text says that the call itself was not valid.
 RAISED = re.compile(r"(\w+): ")
 # With these, a tool that works may be rejecting the arguments of a policy that is still learning.
@@ -31,6 +31,7 @@ class Futility(Callback):
         self.is_rewarded = bool(online and (online.reward or online.has_environment))
         self._failures: list[list[str]] = []  # each step's errors of tool calls, since a call last succeeded
         self._any_call_worked = False
+        self._failing = 0  # steps in a row in which most episodes failed
         self._scored: Counter[str] = Counter()  # for each reward, the steps in which it gave some verdict
         self._seen: Counter[str] = Counter()
         self._silent: Counter[str] = Counter()
@@ -40,6 +41,7 @@ class Futility(Callback):
         metrics = {name.removeprefix("train/"): value for name, value in self.module.latest_metrics.items()}
         _check_gradients(list(self.module.updater.recent_skips))
         self._check_tools(self.module.samples)
+        self._check_episodes(self.module.samples)
         self._check_rewards(metrics)
         unscored = self.is_rewarded and "length" in metrics and "reward" not in metrics
         self._idle = self._idle + 1 if unscored or metrics.get("trained") == 0 else 0
@@ -54,6 +56,15 @@ class Futility(Callback):
     def on_train_end(self, *_: Any) -> None:
         if not self._any_call_worked:  # A short run must not pass for a good one either.
             self._allow_failures(steps=3, episodes=10)
+
+    def _check_episodes(self, samples: list[Sample]) -> None:
+        failures = [sample["failure"] for sample in samples if "failure" in sample]
+        self._failing = self._failing + 1 if 2 * len(failures) > len(samples) else 0
+        if self._failing >= FAILING_STEPS:
+            raise UsageError(
+                f"Most episodes have failed for {FAILING_STEPS} steps, and were not scored. The first said: "
+                f"{failures[0]}\nMend what failed or, if it needs longer, raise tool_timeout."
+            )
 
     def _check_tools(self, samples: list[Sample]) -> None:
         if any(sample.get("tool_calls", 0) > sample.get("tool_errors", 0) for sample in samples):

@@ -10,16 +10,19 @@ from lightning import Trainer
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.collector import Collector
-from lit_rl.rollouts.environments import Rules
+from lit_rl.rollouts.player import Player
+from lit_rl.rollouts.rules import Rules
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.responses import Guide
 from lit_rl.sampling.sampler import Sampler, Samples
+from lit_rl.sampling.streams import Stream, adds_nothing
 from lit_rl.text.codec import Codec
 from lit_rl.training.clock import Clock
 from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups
 from lit_rl.training.lightning_habits import progress_of
 from lit_rl.training.needs import batches_of
 from lit_rl.training.room import SAMPLED_PER_TRAINED, Room
+from lit_rl.training.stuck import save_and_exit
 from lit_rl.types import Batch, Completions, Prompts, Rollout, Rows
 
 EVALUATION_STREAM = 2**32  # Evaluation draws the same random numbers at every step, and none of training's.
@@ -100,7 +103,16 @@ class RolloutSource:
         owner = self.owner
         hook: Callable[..., Completions] = owner.sample
         reward = self.reward(step) if scored else WeightedSum(None)
-        return Collector(owner.codec, lambda *turn: hook(*turn, None), reward, self.rules, owner.policy.context, clock)
+        if reward:
+            self.rules.check_whole()
+        common = owner.codec, lambda *turn: hook(*turn, None), reward, clock
+        if not self.rules.interactive:
+            return Collector(*common)
+
+        def stream(size: int, sampling: Sampling) -> Stream | None:
+            return self.sampler.stream(size, sampling) if adds_nothing(hook) else None
+
+        return Player(*common, self.rules, owner.policy.context, stream, partial(save_and_exit, owner))
 
     def reward(self, step: int) -> WeightedSum:
         """The module's reward, on the policy's device, and told how far training has come."""

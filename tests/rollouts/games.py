@@ -5,6 +5,7 @@ import torch
 from lit_rl import Observation, Sampling
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.collector import Collector
+from lit_rl.rollouts.player import Player
 from lit_rl.rollouts.prompts import tokenise
 from lit_rl.rollouts.refusals import make_rules
 from lit_rl.text.codec import Codec
@@ -50,14 +51,16 @@ def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=No
 
     A reply that ends with "…" is cut off, and the others end with the stop token.
     """
-    tokenizer, script = tokenizer or chat_tokenizer(), iter(replies)
+    tokenizer = tokenizer or chat_tokenizer()
     codec = Codec(tokenizer, agent(tokenizer=tokenizer).policy)
 
     def sample(prompts, sampling, seeds):
-        text = next(script)
-        reply = codec.encode(text.rstrip("…")) + codec.stop_ids[: not text.endswith("…")]
+        texts = [
+            replies[seed[3] if len(seed) > 3 else 0] for seed in seeds
+        ]  # A later turn's seed ends with its number.
+        whole = [codec.encode(text.rstrip("…")) + codec.stop_ids[: not text.endswith("…")] for text in texts]
         limits = prompts.extras.get("limits", torch.full([len(prompts)], 500)).tolist()
-        ids, mask = padded([reply[:limit] for limit in limits])
+        ids, mask = padded([reply[:limit] for reply, limit in zip(whole, limits, strict=True)])
         return Completions(
             prompt_ids=prompts.prompt_ids, prompt_mask=prompts.prompt_mask, completion_ids=ids, mask=mask,
             old_log_probs=-mask.float(), finished=(ids == codec.stop_ids[0]).any(1),
@@ -66,7 +69,8 @@ def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=No
     defaults = dict.fromkeys(("environment", "environment_factory", "tools", "tool_timeout", "max_episode_tokens"))
     rules = make_rules(**defaults | {"max_turns": len(replies)} | rules)
     codec = codec.framed(tools=rules.tools.schemas)
-    collector = Collector(codec, sample, WeightedSum(reward), rules, context)
+    common = codec, sample, WeightedSum(reward)
+    collector = Player(*common, rules=rules, context=context) if rules.interactive else Collector(*common)
     return collector.collect(tokenise(codec, list(rows), True), Sampling(500), count, (0,))
 
 

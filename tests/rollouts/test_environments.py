@@ -12,7 +12,6 @@ import pytest
 from lit_rl import Observation, RewardError, Sampling, UsageError
 from lit_rl.datamodules import TextDataModule
 from lit_rl.terminal import response_of
-from lit_rl.user_code import Pace
 from tests import tiny
 from tests.rollouts.games import agent, chat_tokenizer, marked, play
 
@@ -155,28 +154,7 @@ def test_environments_run_side_by_side_and_each_keeps_to_one_thread():
             return Observation("?", 1)
 
     for environment in (Plain, Async):
-        assert play(["a", "b"], count=4, environment=environment).rewards.tolist() == [2] * 4
-
-
-def test_quick_environments_share_a_thread_until_they_slow_down(monkeypatch):
-    monkeypatch.setattr(Pace, "QUICK", 0.02)
-    threads = []
-
-    class Pausing:
-        def reset(self, pause):
-            self.pause = pause
-
-        def step(self, reply):
-            threading.Event().wait(self.pause)
-            threads[-1].add(threading.current_thread())
-            asyncio.run(asyncio.sleep(0))  # which could not be done on the event loop's own thread
-            return Observation(done=True)
-
-    module = tiny.module("RLOO", environment=Pausing, group_size=2)
-    for pause in (0, 0.1, 0):
-        threads.append(set())
-        module.rollout([{"prompt": "a", "pause": pause}])
-    assert list(map(len, threads)) == [2, 1, 2]
+        assert play(["a", "b"], count=4, environment=environment, plain_calls="threads").rewards.tolist() == [2] * 4
 
 
 def test_a_group_shares_a_seed_even_through_the_global_generator():

@@ -1,0 +1,37 @@
+"""Makes what a world says fit to be read: of a bounded length, and with no control tokens."""
+
+from typing import Any
+
+from lit_rl.rollouts.environments import Outcome
+from lit_rl.text.codec import Codec
+
+LEAST_LIMIT, MOST_LIMIT = 256, 8192  # tokens, for the default limit
+LONGEST_TOKEN = 32  # characters. It bounds how much of a long text is tokenised.
+
+
+def shorten(outcome: Outcome, codec: Codec, limit: int | None, budget: int) -> None:
+    """Cut each text of the observation to `limit` tokens, by default half of the episode's `budget`, and say so."""
+    tokens = limit or min(max(budget // 2, LEAST_LIMIT), MOST_LIMIT)
+
+    def short(text: str) -> str:
+        if len(text) <= tokens and text.isascii():
+            return text
+        kept = text[: tokens * LONGEST_TOKEN]
+        while (count := len(codec.encode(codec.literal(kept)))) > tokens:
+            kept = kept[: len(kept) * tokens // count]
+        if kept == text:
+            return text
+        outcome.cut += 1
+        return f"{kept}\n[Cut: these are the first {len(kept)} of {len(text)} characters.]"
+
+    said = outcome.observation
+    outcome.observation = short(said) if isinstance(said, str) else [m | {"content": short(m["content"])} for m in said]
+
+
+def literal(added: Any, codec: Codec) -> Any:
+    """What `reset` returned, marked so that no text in it becomes a control token."""
+    if isinstance(added, list):
+        return [literal(part, codec) for part in added]
+    if isinstance(added, dict):
+        return {key: literal(value, codec) for key, value in added.items()}
+    return codec.literal(added) if isinstance(added, str) else added
