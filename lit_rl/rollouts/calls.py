@@ -185,16 +185,16 @@ class Caller:
             try:
                 with self.draws if alone else nullcontext():
                     return await self.worker.on_thread(job, self.rules.timeout)
-            except Overdue:
-                self._leave_behind(name)
+            except (Overdue, asyncio.CancelledError) as error:
+                if isinstance(error, Overdue) and self.worker.thread:
+                    crew.stragglers.append((name, self.worker.thread))
+                self._leave_behind()
                 raise
 
-    def _leave_behind(self, name: str) -> None:
+    def _leave_behind(self) -> None:
         """The environment is closed on its own thread, if the call ever ends."""
-        assert self.worker.thread
-        self.crew.stragglers.append((name, self.worker.thread))
-        if self._must_close and not is_async(close := self.stage.job("close", (), {})):
-            self.worker.submit(close)
+        if self._must_close and not is_async(self.stage.job("close", (), {})):
+            self.worker.submit(lambda: self.stage.job("close", (), {})())  # It may still be in the making.
             self._must_close = False
         self.worker.stop()
 

@@ -25,14 +25,20 @@ class Scripted(Engine):
         return Reply([5], [-1.0], finished=False, version=request.weights.version)
 
 
-class Game:
-    def step(self, reply):
-        return Observation("a", 1)
-
-
 def fit(before):
+    """`before` is called for each request of an episode, and not for those of the checks at start-up."""
+    games = []
+
+    class Game:
+        def reset(self):
+            games.append(self)
+
+        def step(self, reply):
+            return Observation("a", 1)
+
+    engine = Scripted(lambda request: games and before(request))
     settings = {"environment": Game, "max_turns": 3, "sampling": Sampling(1), "group_size": 2, "reward": None}
-    return tiny.fit(tiny.module("RLOO", engine=Scripted(before), **settings), ["a"], batch_size=1)
+    return tiny.fit(tiny.module("RLOO", engine=engine, **settings), ["a"], batch_size=1)
 
 
 def test_a_slow_request_delays_only_its_own_episode():

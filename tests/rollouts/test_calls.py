@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import hashlib
 import io
 import os
 import random
@@ -219,7 +220,7 @@ def test_a_thread_that_spins_ends_the_run_and_names_the_setting(over, monkeypatc
     class Spinning:
         def step(self, reply):
             while module.global_step and not over.is_set():
-                pass
+                hashlib.sha256(bytes(2**16))  # It leaves Python's lock to the rest of the test.
             return Observation()
 
     module = tiny.module("GRPO", environment=Spinning, tool_timeout=0.3, plain_calls="threads", **SMALL)
