@@ -12,7 +12,7 @@ TURNS = 6
 
 
 def step_seconds(episodes: int, pause: Callable[[int, int], float]) -> tuple[float, float]:
-    """The second step's seconds, and the sum of the pauses of its slowest episode. `pause` takes an episode and a turn."""
+    """The second step's seconds, and all the pauses of its slowest episode. `pause` takes an episode and a turn."""
 
     class Waiting:
         def reset(self, number: int) -> None:

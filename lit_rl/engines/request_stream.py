@@ -25,7 +25,8 @@ class RequestStream(Stream):
         self._sent: dict[Future[Reply], tuple[Ask, Call[Reply]]] = {}
         self._failed: list[tuple[Ask, Call[Reply]]] = []
 
-    def __len__(self) -> int:
+    @property
+    def pending(self) -> int:
         return len(self.waiting) + len(self._sent) + len(self._failed)
 
     @property

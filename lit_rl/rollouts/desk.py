@@ -83,7 +83,7 @@ class Desk:
             if self.stream.has_work and not (self.crew.queued and self.stream.repeats) and self.crew.chores.empty():
                 self._advance()
                 continue
-            with self.timed("sample" if len(self.stream) and not self.crew.queued else "environment"):
+            with self.timed("sample" if self.stream.pending and not self.crew.queued else "environment"):
                 self._do_a_chore()
         outcome.result()
         self.stream.close()
@@ -91,7 +91,7 @@ class Desk:
     def _advance(self) -> None:
         with self.timed("sample"):
             self._done += self.stream.advance()
-        if self._loop and self._done and not (self._in_step and len(self.stream)):
+        if self._loop and self._done and not (self._in_step and self.stream.pending):
             done, self._done = self._done, []
             self._loop.call_soon_threadsafe(self._hand_back, done)
 

@@ -99,9 +99,9 @@ class Draws:
         self._python = random.Random(int(self._numpy.random_raw()) << 32 | int(self._numpy.random_raw())).getstate()
 
     def swap(self, *_: object) -> None:
-        theirs = random.getstate(), np.random.get_bit_generator()
+        theirs = random.getstate(), np.random.get_bit_generator()  # type: ignore[attr-defined]
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)
+        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
         self._python, self._numpy = theirs
 
     __enter__ = __exit__ = swap

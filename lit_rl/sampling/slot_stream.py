@@ -55,7 +55,8 @@ class SlotStream(Stream):
         self._batch: _Batch | None = None
         self._installed: ExitStack | None = None
 
-    def __len__(self) -> int:
+    @property
+    def pending(self) -> int:
         return len(self.waiting) + (len(self._batch.asks) if self._batch else 0)
 
     @torch.no_grad()
@@ -171,7 +172,7 @@ class _Batch:
         ids, mask = padded([ask.ids for ask in asks], "left")
         return Rows(prompt_ids=ids, prompt_mask=mask).to(self.policy.device)
 
-    def _tensor(self, numbers: Sequence[int]) -> Tensor:
+    def _tensor(self, numbers: Sequence[int | Sequence[int]]) -> Tensor:
         return self.slots.lengths.new_tensor(numbers)
 
     def _resume(self, asks: Sequence[Ask], first: int) -> Tensor:

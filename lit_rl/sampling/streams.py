@@ -55,13 +55,14 @@ class Stream:
         self.waiting: list[Ask] = []
         self.wake: Callable[[], None] = lambda: None
 
-    def __len__(self) -> int:
+    @property
+    def pending(self) -> int:
         """How many turns are not done yet."""
         return len(self.waiting)
 
     @property
     def has_work(self) -> bool:
-        return len(self) > 0
+        return self.pending > 0
 
     def add(self, asks: Sequence[Ask]) -> None:
         self.waiting += asks

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import random
+import threading
 
 import pytest
 import torch
@@ -48,6 +49,27 @@ class Jittery(Ragged):
 def test_six_episodes_wait_at_the_same_time_in_different_turns(cls, family):
     module = tiny.module(cls, family, group_size=2, **relay(6))
     assert module.rollout(["a" * n for n in range(1, 7)]).rewards.tolist() == [6] * 12
+
+
+def test_a_short_turn_reaches_its_world_while_a_long_one_decodes():
+    heard, steps = threading.Event(), []
+
+    class Listener:
+        async def step(self, reply):
+            heard.set()
+            return Observation(done=True)
+
+    def before_a_pass(_, args, keywords):
+        if "slot_pass" in keywords and keywords["input_ids"].shape == (1, 1):  # The long turn is alone.
+            steps.append(heard.wait(5))
+
+    sampling = Sampling(8, min_new_tokens=8, max_length_ratio=1)
+    module = tiny.module("REINFORCE", environment=Listener, sampling=sampling, group_size=1)
+    module.rollout(["aaa"] * 2)  # The sampler's trials come first.
+    heard.clear()
+    module.policy.core.base_model.register_forward_pre_hook(before_a_pass, with_kwargs=True)
+    module.rollout(["aa", "aaaaaaaa"])
+    assert steps and all(steps)
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_concurrent": 3}, {"micro_batch_size": 1}, {"plain_calls": "threads"}])

@@ -17,7 +17,7 @@ LONG = Sampling(9, min_new_tokens=9)
 
 def drained(stream):
     done = []
-    while len(stream):
+    while stream.pending:
         done += stream.advance()
     stream.rest()
     return done
@@ -39,7 +39,7 @@ def test_a_turn_is_admitted_and_answered_while_another_decodes_and_keeps_its_cac
     assert stream.advance() == []
     stream.add([Ask(1, [5] * 6, 1, LONG, [1]), Ask(2, [4] * 7, 1, LONG, [2])])
     first = stream.advance()
-    assert {ask.episode for ask, _ in first} == {1, 2} and len(stream) == 1
+    assert {ask.episode for ask, _ in first} == {1, 2} and stream.pending == 1
     stream.add([Ask(1, [5] * 6 + [7, 8, 9], 2, LONG, [3])])
     rest = drained(stream)
     assert [ask.episode for ask, _ in rest] == [1, 0]
