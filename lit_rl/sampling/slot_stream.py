@@ -137,6 +137,9 @@ class _Batch:
         known += copied
 
         first, middle = decoding.count, decoding.count + len(known)
+        asked = {chosen[ask].number: ask for ask in known}
+        places = _brought_forward([seat.number in asked for seat in self.seats[first:]])
+        known = [asked[self.seats[first + place].number] for place in places]
         self._move([chosen[ask] for ask in (*known, *new)], first)
         self.slots.most = max(self.slots.most, *(len(ask.ids) + ask.limit for ask in asks))
         states = [decoding.hidden] if first else []
@@ -158,9 +161,7 @@ class _Batch:
         going, seats = live.tolist(), self.seats[: decoding.count]
         done = self._results([seat for seat, goes in zip(seats, going, strict=True) if not goes])
         if done:
-            decoding.count = sum(going)
-            strays = (place for place in range(decoding.count, len(seats)) if going[place])
-            order = [place if going[place] else next(strays) for place in range(decoding.count)]
+            decoding.count, order = sum(going), _brought_forward(going)
             self._move([seats[place] for place in order], 0)
             tokens, live = tokens[order], live[order]
             decoding.longest = int(self.slots.lengths[: decoding.count].max()) if order else 0
@@ -243,3 +244,10 @@ class _Batch:
                     states = None if hidden is None else hidden[seat.number, :length].clone()
                     done.append((seat.ask, Sampled(ids[:length], finished, log_probs, states)))
         return done
+
+
+def _brought_forward(wanted: list[bool]) -> list[int]:
+    """The wanted places, in the order that moves the fewest of them to the front."""
+    count = sum(wanted)
+    strays = (place for place in range(count, len(wanted)) if wanted[place])
+    return [place if wanted[place] else next(strays) for place in range(count)]

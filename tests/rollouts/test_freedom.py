@@ -61,7 +61,7 @@ def test_a_short_turn_reaches_its_world_while_a_long_one_decodes():
 
     def before_a_pass(_, args, keywords):
         if "slot_pass" in keywords and keywords["input_ids"].shape == (1, 1):  # The long turn is alone.
-            steps.append(heard.wait(5))
+            steps.append(not steps or heard.wait(20))  # The first such pass ends the short turn's last step.
 
     sampling = Sampling(8, min_new_tokens=8, max_length_ratio=1)
     module = tiny.module("REINFORCE", environment=Listener, sampling=sampling, group_size=1)
@@ -69,7 +69,7 @@ def test_a_short_turn_reaches_its_world_while_a_long_one_decodes():
     heard.clear()
     module.policy.core.base_model.register_forward_pre_hook(before_a_pass, with_kwargs=True)
     module.rollout(["aa", "aaaaaaaa"])
-    assert steps and all(steps)
+    assert len(steps) > 1 and all(steps)
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_concurrent": 3}, {"micro_batch_size": 1}, {"plain_calls": "threads"}])
