@@ -164,9 +164,10 @@ class _Batch:
             decoding.count, order = sum(going), _brought_forward(going)
             self._move([seats[place] for place in order], 0)
             tokens, live = tokens[order], live[order]
-            decoding.longest = int(self.slots.lengths[: decoding.count].max()) if order else 0
         if decoding.count:
             decoding.append(tokens, live)
+        if done and decoding.count:
+            decoding.longest = int(self.slots.lengths[: decoding.count].max())
         return done
 
     def _rows(self, asks: Sequence[Ask]) -> Rows:
