@@ -44,6 +44,7 @@ nav:
   - chats.md
   - rewards.md
   - episodes.md
+  - own-agent.md
   - command-line.md
   - Recipes:
       - recipes/index.md

@@ -154,7 +154,7 @@ def _shift(first: dict[str, float], now: dict[str, float], name: str) -> float:
 def _from_samples(samples: list[Sample]) -> dict[str, float]:
     scores = [{"reward": s["reward"]} | {f"reward/{k}": v for k, v in s["rewards"].items()} for s in samples]
     scored = {name: [row[name] for row in scores if row.get(name) is not None] for name in scores[0]}
-    last_replies = [sample["turns"][-1]["reply"] if "turns" in sample else sample["response"] for sample in samples]
+    last_replies = [sample["turns"][-1]["reply"] if sample.get("turns") else sample["response"] for sample in samples]
     return {
         "repetition": fmean(map(_repetition, last_replies)),
         "chat": fmean(not isinstance(sample["prompt"], str) for sample in samples),

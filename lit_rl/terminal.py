@@ -26,6 +26,8 @@ def response_of(sample: dict[str, Any]) -> str:
     """A sample's response. An episode has a line for each turn, with what the model wrote in ⟦brackets⟧."""
     if "turns" not in sample:
         return sample["response"]
+    if "sequences" in sample:
+        return _calls_of(sample)
     lines = []
     for turn in sample["turns"]:
         observation, earned = as_text(turn["observation"]), f" (reward {turn['reward']:g})" if turn["reward"] else ""
@@ -33,6 +35,15 @@ def response_of(sample: dict[str, Any]) -> str:
         lines.append(f"⟦{turn['reply']}⟧{earned}{gap}{observation}".rstrip())
     unread = sample["turns"][-1]["observation"] not in ("", [{"role": "user", "content": ""}])
     return "\n".join(lines) + " (came after the last reply)" * unread
+
+
+def _calls_of(sample: dict[str, Any]) -> str:
+    """Each call of an agent: the messages that were new to the model, and its reply."""
+    lines = []
+    for number, turn in enumerate(sample["turns"], 1):
+        place = f", sequence {turn['sequence'] + 1}" if sample["sequences"] > 1 else ""
+        lines += [f"(call {number}{place})", as_text(turn["sent"]), f"⟦{turn['reply']}⟧"]
+    return "\n".join(filter(None, [*lines, sample.get("failure")]))
 
 
 def visible(value: Any) -> str:

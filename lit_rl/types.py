@@ -153,10 +153,16 @@ class Texts(Rows):
 
 @dataclass(kw_only=True)
 class Sequences(Rows):
-    """Prompts with what follows them. In a dialogue `mask` is false on the other party's later turns."""
+    """Prompts with what follows them. In a dialogue `mask` is false on the other party's later turns.
+
+    Args:
+        sequence: `[N, T]`, where a row may hold several sequences, as an agent's episode does: the number of the one
+            that each token belongs to. A token sees only its own, and only sequence 0 follows the prompt.
+    """
 
     completion_ids: Tensor
     mask: Tensor
+    sequence: Tensor | None = None
 
     @property
     def present(self) -> Tensor:

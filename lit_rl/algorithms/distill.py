@@ -57,6 +57,7 @@ class Distill(OnlineAlgorithm):
         self.reference = load_reference(teacher, self.policy, self.tokenizer, teacher_quantize, trusted)
         if self.reference is not None:  # A base model does not know that its teacher's end of turn is an end.
             self.codec = self.codec.framed(stop_ids=(*self.codec.stop_ids, *self.reference.stop_ids))
+        require(not (teacher_prompt and self.source.rules.agent), "An `agent` cannot have a teacher_prompt.")
         self.teacher_prompt, self.later_kl = TeacherPrompt(teacher_prompt) if teacher_prompt else None, later_kl
 
     def needs(self) -> PolicyNeeds:
@@ -65,7 +66,7 @@ class Distill(OnlineAlgorithm):
 
     def on_fit_start(self) -> None:  # By now a checkpoint has brought back its own teacher.
         require(has_other_reference(self), "Distill needs a `teacher`: a hub name, a folder or a model.")
-        rewarded = self.reward or self.source.rules.factories
+        rewarded = self.reward or self.source.rules.author
         require(
             rewarded or not self.dynamic_sampling, "dynamic_sampling compares rewards. Remove it, or add a `reward`."
         )

@@ -15,7 +15,8 @@ from lit_rl.models.policy import Policy
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
-from lit_rl.rollouts.rules import ENVIRONMENT, Rules
+from lit_rl.rollouts.refusals import check_agent_worked
+from lit_rl.rollouts.rules import Rules
 from lit_rl.runs.manifest import inherited
 from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
@@ -110,8 +111,9 @@ class GenerativeAlgorithm(Algorithm):
             Stops(settings, self.codec)
 
     def needs(self) -> PolicyNeeds:
+        rules = self.source.rules
         require(
-            self.policy.rope_switch is None or self.source.rules.max_turns == 1 or self.source.rules.max_tokens,
+            self.policy.rope_switch is None or rules.max_turns == 1 or rules.max_tokens or rules.agent,
             f"This model's longrope cannot sample across {self.policy.rope_switch} tokens. Set max_episode_tokens, so "
             "that a prompt and its episode stay within them.",
         )
@@ -127,8 +129,8 @@ class GenerativeAlgorithm(Algorithm):
             samples_in_validation=self.samples_itself or bool(self.reward),
             reward=self.reward,
             earlier_fits=self.earlier_fits,
-            episode_tokens=self.source.rules.max_tokens,
-            has_environment=bool(self.source.rules.factories),
+            episode_tokens=None if rules.agent else rules.max_tokens,  # An agent's may be in several sequences.
+            has_environment=bool(rules.author),
         )
 
     def adopt(self, findings: Findings, stage: str) -> None:
@@ -136,7 +138,7 @@ class GenerativeAlgorithm(Algorithm):
             self.codec = self.codec.framed(findings.framing)
         if findings.reward and (not self.reward or self.reward is self._task_reward):
             self.reward = self._task_reward = WeightedSum(findings.reward)
-        if names := [*self.reward.parts, *[ENVIRONMENT] * bool(self.source.rules.factories)]:
+        if names := [*self.reward.parts, *filter(None, [self.source.rules.author])]:
             require_choice("pass_by", self.pass_by, [*names, None])
 
     def keep_reference(self) -> None:
@@ -199,13 +201,14 @@ class GenerativeAlgorithm(Algorithm):
         return choose_labels(self, self.policy, batch)
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
+        check_agent_worked(samples)
         passes = pass_at_k(samples, deciding_reward(self.reward, self.pass_by, samples))
         return means | response_metrics(samples) | passes | label_metrics(samples)
 
     def as_prompts(self, prompts: Sequence[Row], new_tokens: Sampling | None = None) -> Prompts:
         """Tokenise strings, chats or rows, checking that each leaves room for its response."""
         back_to_its_device(self)
-        rows = tokenise(self.codec, prompts, prompt_is_optional=bool(self.source.rules.factories))
+        rows = tokenise(self.codec, prompts, prompt_is_optional=bool(self.source.rules.author))
         if new_tokens is not None:
             needs = self.needs()
             for origin, length in zip(rows.origins, rows.sizes.tolist(), strict=True):
@@ -217,16 +220,18 @@ class GenerativeAlgorithm(Algorithm):
         """One response per prompt, without the prompt. Keywords change fields of `eval_sampling`.
 
         A prompt is a string, a list of chat messages, a list of turns that ends with a prompt, or a dict with
-        `prompt` and other columns. With an environment or tools, the response is the whole episode as text.
+        `prompt` and other columns. After several turns, the response is the whole episode as text.
         `torch.manual_seed` makes the result repeatable.
         """
         settings = _as_sampling(sampling.pop("sampling", None), self.eval_sampling).changed(**sampling)
         seed = (int(torch.randint(2**62, ())),)
-        return [
-            sample["response"]
+        samples = [
+            sample
             for piece in self.as_prompts(prompts, settings).split(ROWS_PER_CALL)
             for sample in self.source.play(piece, settings, 1, seed, scored=False).samples
         ]
+        check_agent_worked(samples)
+        return [sample["response"] for sample in samples]
 
     @torch.no_grad()
     def log_probs(self, prompts: Sequence[Row], completions: Sequence[str]) -> Tensor:

@@ -20,7 +20,7 @@ from lit_rl.models.reference import load_reference
 from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, later_kl, sampled_kl
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
-from lit_rl.rollouts.refusals import Environments, check_chat, make_rules
+from lit_rl.rollouts.refusals import Agent, Environments, check_chat, make_rules
 from lit_rl.training.anchors import anchored, importance_weights, sampler_gaps, with_anchors
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.training.divergence import with_kl
@@ -42,12 +42,15 @@ class OnlineAlgorithm(GenerativeAlgorithm):
 
     Args:
         policy: A hub name, a folder, an earlier export or adapter, or a transformers model.
-        reward: A function, a `Reward`, or a list of them. With an environment it is optional.
+        reward: A function, a `Reward`, or a list of them. With an environment or an agent it is optional.
         environment: A class or function that makes one episode's environment, whose `step(reply)` returns an
             `Observation`. In a dict of them, each row's `environment` column chooses.
         environment_factory: The same for TRL's kind of environment, whose public methods are all tools.
         tools: Functions that the model may call, with type hints and docstrings. They may be async.
-        tool_timeout: The seconds that one call of a tool, or of an environment's method, may take.
+        agent: A function, plain or async, that plays an episode by calling the OpenAI-compatible endpoint that it is
+            given first. It returns the episode's reward, or None.
+        tool_timeout: The seconds that one call of a tool or of an environment's method may take, and that an agent
+            may go without calling the endpoint.
         plain_calls: How tools and environments that are not async run: one at a time, side by side on "threads",
             or in "processes", which are killed when they take too long.
         max_concurrent: The most episodes under way at once. By default all are, and the calls that run at once are
@@ -89,6 +92,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         environment: Environments = None,
         environment_factory: Environments = None,
         tools: list[Callable[..., Any]] | Callable[..., Any] | None = None,
+        agent: Agent = None,
         tool_timeout: float | None = 60.0,
         plain_calls: Literal["serial", "threads", "processes"] = "serial",
         max_concurrent: int | None = None,
@@ -124,17 +128,21 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         require_choice("kl_estimator", kl_estimator, ("exact", "k1", "k3"))
         require(kl_coef or kl_target is None, "kl_target adapts kl_coef, which cannot grow from 0. Raise kl_coef.")
         limits = tool_timeout, max_turns, max_episode_tokens, plain_calls, max_concurrent, max_observation_tokens
-        rules = make_rules(environment, environment_factory, tools, *limits)
+        rules = make_rules(environment, environment_factory, tools, *limits, agent)
         super().__init__(policy, reward, **kwargs)
         self.reference = load_reference(reference, self.policy, self.tokenizer, None, self.hparams["trust_remote_code"])
         self.source.rules, self.codec = rules, self.codec.framed(tools=rules.tools.schemas)
         require(
             not (rules.interactive and self.policy.has_encoder),
             "Episodes append to one sequence of tokens, which an encoder-decoder model cannot do. Use a decoder-only "
-            "model, or remove `environment` and `tools`.",
+            "model, or remove `environment`, `tools` and `agent`.",
         )
         if rules.factories:
             self.reward.inputs += ("environments",)
+        require(
+            not rules.agent or self.tokenizer.chat_template,
+            "An agent sends chats, but the tokenizer has no chat template. Use a chat model, or set `chat_template`.",
+        )
         if rules.tools:
             check_chat(self.codec, rules.tools.schemas, steps=False)
         require(
@@ -189,7 +197,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         rollouts = with_batch_verdicts(rollouts)
         if (whole := rollouts.whole) is None:  # A subclass's `rollout` has kept no row.
             return Plan([Update(None, tokens=0, sequences=0)], metrics)
-        has_reward = any(part.weight for part in self.reward.parts.values()) or self.source.rules.factories
+        has_reward = any(part.weight for part in self.reward.parts.values()) or self.source.rules.author
         require(
             has_reward or not self.needs_reward or whole.scored.any(),  # A subclass's `rollout` may give rewards.
             f"{type(self).__name__} needs a `reward` whose weight is not 0, or an `environment`, to learn from.",

@@ -53,7 +53,7 @@ class RLOO(OnlineAlgorithm):
         self.prefix_stride, self.prefix_decay = prefix_stride, prefix_decay
         require(
             prefix_stride is None or not (self.source.rules.interactive or self.max_lag),
-            "prefix_stride cannot be combined with an `environment`, `tools` or max_lag. Remove one of them.",
+            "prefix_stride cannot be combined with an `environment`, `tools`, `agent` or max_lag. Remove one of them.",
         )
         if prefix_stride is None:
             warn_if_idle("prefix_stride is not set", prefix_decay=prefix_decay != 0.4)

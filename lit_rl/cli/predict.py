@@ -15,6 +15,7 @@ from lit_rl.cli.output import DELIMITERS, check_output, write_output
 from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
+from lit_rl.rollouts.refusals import check_agent_worked
 from lit_rl.terminal import as_text, response_of, show, show_table
 from lit_rl.training.metrics import deciding_reward, pass_at_k
 from lit_rl.types import Sample
@@ -75,6 +76,7 @@ class Predict(App):
         if not self.trainer.is_global_zero:
             return
         samples = [sample for batch in batches or () for sample in batch]
+        check_agent_worked(samples)
         groups = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
         if config["best"]:
             groups = [[max(group, key=_rank)] for group in groups]
@@ -106,12 +108,12 @@ class Predict(App):
             )
             rank_zero_warn(f"{lack}, so it is left out.")
             module.reward.parts.pop(name, None)
-        scores = module.reward or module.source.rules.factories
+        scores = module.reward or module.source.rules.author
         for flag in ("best", "pairs"):
             require(scores or not self.config[flag], f"--{flag} needs a reward to choose by. Give --model.reward.")
         require(
             not (self.config["pairs"] and module.source.rules.interactive),
-            "A pair holds two single replies, so --pairs cannot be made of episodes with an environment or tools.",
+            "A pair holds two single replies, so --pairs cannot be made of episodes of several turns.",
         )
 
     def _output_rows(self, groups: list[list[Sample]], table: bool) -> Iterator[dict[str, Any]]:
@@ -122,7 +124,7 @@ class Predict(App):
             row = dict(row) if isinstance(row, Mapping) else {"prompt": row}
             for sample in by_origin.get(origin, ()):
                 names = ["prediction", "probabilities"] if "prediction" in sample else ["response", "reward", "rewards"]
-                names += [name for name in ("turns", "figures") if name in sample]
+                names += [name for name in ("turns", "figures", "failure") if name in sample]
                 added = {name: sample[name] for name in (["reward"] if self.model.view == "texts" else names)}
                 result = dict(row)
                 if self.config["best"] and "response" in added:

@@ -14,6 +14,7 @@ from lit_rl.datamodules.serving.loader import Loader, Position
 from lit_rl.datamodules.serving.store import Split
 from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import require_at_least
+from lit_rl.models.splitting import one_sequence_per_row
 from lit_rl.terminal import response_of, show, show_table, visible
 from lit_rl.training.metrics import flat_groups
 from lit_rl.types import Prompts
@@ -98,11 +99,12 @@ def _show_rollout(module: OnlineAlgorithm, prompts: Prompts) -> None:
     show_table("\nOne rollout", ["Prompt", "Response", "Finished", "Reward", *names], rows)
     if module.source.rules.interactive:
         first = rollout.select(slice(1)).trimmed()
-        record = {
-            "ids": first.prompt_lists()[0],
-            "completions": first.completion_ids.tolist(),
-            "masks": first.mask.tolist(),
-        }
+        apart = first if first.sequence is None else one_sequence_per_row(first)[0]
+        *earlier, record = (
+            {"ids": row.prompt_lists()[0], "completions": row.completion_ids.tolist(), "masks": row.mask.tolist()}
+            for row in apart.split(1)
+        )
+        record |= {"earlier": earlier} if earlier else {}
         show("The first episode, as the model saw it:")
         _show_record(record | {"origin": first.samples[0]["origin"], "cut": False}, module.tokenizer)
     if rollout.group_size > 1:

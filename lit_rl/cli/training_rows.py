@@ -15,6 +15,8 @@ REPLY_COLUMNS = ("messages", "conversations", "dialogue", "completion", "text", 
 def episode_columns(sample: Sample) -> dict[str, Any]:
     """The prompt and all that followed it: `messages` with their `tools`, or in plain text a `dialogue`."""
     prompt = sample["prompt"]
+    if "sequences" in sample:  # An agent's last chat
+        return {name: sample[name] for name in ("messages", "tools") if name in sample}
     if isinstance(prompt, str):
         turns = sample.get("turns") or [{"reply": sample["response"], "observation": ""}]
         return {"dialogue": [prompt, *(turn[key] for turn in turns for key in ("reply", "observation"))][:-1]}

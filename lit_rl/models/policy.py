@@ -13,6 +13,7 @@ from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.precision import set_precision
 from lit_rl.models.probe import Shortcuts, fault, probe, trial_rows
 from lit_rl.models.sharing import sharing_copy
+from lit_rl.models.splitting import one_sequence_per_row
 from lit_rl.types import Sequences
 
 
@@ -114,6 +115,9 @@ class Policy(LanguageModel):
         """`[M, d]`: the input of the output head, at the position before each action."""
         if self.has_encoder:
             return self.encoded_rows(rows)
+        if rows.sequence is not None and rows.sequence.any():
+            apart, places = one_sequence_per_row(rows)
+            return self.forward(apart)[places]
         # Past the switch, a prompt may be read in one way for each of its replies.
         short = self.rope_switch is None or rows.prompt_ids.shape[1] + rows.mask.shape[1] - 1 <= self.rope_switch
         return self.packed_rows(rows) if short and self.shortcuts.packed_rows else self.separate_rows(rows)

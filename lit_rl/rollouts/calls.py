@@ -45,8 +45,8 @@ class Crew:
         self.overlaps = rules.plain_calls != "serial" or any(map(is_async, rules.tools.functions.values()))
         self.uses_main_thread, self.queued = rules.plain_calls == "serial" and main_thread.is_usable(), 0
         self.before_main_call: Callable[[], None] = lambda: None
-        self.most_processes = rules.max_concurrent or min(_calls_at_once(), PROCESSES_PER_CORE * (os.cpu_count() or 1))
-        self.one_at_a_time, self.room = asyncio.Lock(), asyncio.Semaphore(rules.max_concurrent or _calls_at_once())
+        self.most_processes = rules.max_concurrent or min(calls_at_once(), PROCESSES_PER_CORE * (os.cpu_count() or 1))
+        self.one_at_a_time, self.room = asyncio.Lock(), asyncio.Semaphore(rules.max_concurrent or calls_at_once())
         self.room_in_processes = asyncio.Semaphore(self.most_processes)
         self.processes = Processes(rules)
         self.workers: list[Worker] = []
@@ -199,7 +199,7 @@ class Caller:
         self.worker.stop()
 
 
-def _calls_at_once() -> int:
+def calls_at_once() -> int:
     files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 1024
     return max(files // FILES_PER_CALL, 1) if files > 0 else 1024
 

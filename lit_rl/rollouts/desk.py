@@ -71,7 +71,8 @@ class Desk:
         async def counted(lane: Work) -> None:
             await lane()
             self._playing -= 1
-            self._hand_over()
+            if self._in_step:  # Otherwise no turn waits for this one, and turns may be asked for on another loop.
+                self._hand_over()
 
         async def together() -> None:
             self._playing, self._tasks = len(lanes), [asyncio.ensure_future(counted(lane)) for lane in lanes]
@@ -107,8 +108,8 @@ class Desk:
             if give_up_blocked_loop():
                 self._blocked = True
                 raise RewardError(
-                    "An async tool or environment has timed out, and blocks the event loop, so it cannot be stopped. "
-                    f"Have it await what takes long, or make it a plain function. {KILLABLE}"
+                    "An async tool, environment or agent has timed out, and blocks the event loop, so it cannot be "
+                    f"stopped. Have it await what takes long, or make it a plain function. {KILLABLE}"
                 ) from None
             if self._loop:  # Calls may have begun to overlap since the last episode asked.
                 self._loop.call_soon_threadsafe(self._hand_over)

@@ -1,17 +1,19 @@
 """Settings and chat templates with which episodes cannot work, refused before anything is trained."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
-from lit_rl.errors import require, require_at_least, require_choice, require_positive
-from lit_rl.rollouts.rules import Factory, PlainCalls, Rules
+from lit_rl.errors import RewardError, UsageError, require, require_at_least, require_choice, require_positive
+from lit_rl.rollouts.rules import AGENT, Factory, PlainCalls, Rules
 from lit_rl.rollouts.tools import Toolbox
 from lit_rl.text.codec import Codec
 from lit_rl.text.replies import read_reply
-from lit_rl.types import Example
+from lit_rl.types import Example, Sample
 
 Environments = Factory | Mapping[str, Factory] | None
+Agent = Callable[..., Any] | Literal[False] | None
 
 
 def make_rules(
@@ -24,6 +26,7 @@ def make_rules(
     plain_calls: PlainCalls = "serial",
     max_concurrent: int | None = None,
     max_observation_tokens: int | None = None,
+    agent: Agent = None,
 ) -> Rules:
     """The rules that an online algorithm's arguments come to."""
     require_at_least(1, max_turns=max_turns, max_episode_tokens=max_episode_tokens)
@@ -35,8 +38,13 @@ def make_rules(
     tools = [tools] if callable(tools) else tools
     factory = environment_factory if environment is None else environment
     declined = tuple(key for key, given in {"tools": tools, "environment": factory}.items() if given in ([], (), {}))
-    if factory in (None, {}) and not tools:
-        require(max_episode_tokens is None, "max_episode_tokens needs an `environment` or `tools`. Remove it.")
+    declined += (AGENT,) * (agent is False)
+    if agent:
+        _check_agent(agent, alone=factory in (None, {}) and not tools)
+    elif factory in (None, {}) and not tools:
+        require(
+            max_episode_tokens is None, "max_episode_tokens needs an `environment`, `tools` or an `agent`. Remove it."
+        )
         return Rules(declined=declined)
     return Rules(
         factory,
@@ -49,7 +57,27 @@ def make_rules(
         plain_calls=plain_calls,
         max_concurrent=max_concurrent,
         max_observation=max_observation_tokens,
+        agent=agent or None,
     )
+
+
+def _check_agent(agent: Any, alone: bool) -> None:
+    require(alone, "An `agent` brings its own tools and its own world. Remove `tools` and `environment`.")
+    try:
+        inspect.signature(agent).bind_partial("endpoint")
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"`agent` must be a function whose first argument is the endpoint, as in `def solve(endpoint, prompt)`, "
+            f"but is {agent!r:.200}."
+        ) from None
+
+
+def check_agent_worked(samples: Sequence[Sample]) -> None:
+    """The scores of the few episodes that are left would pass for the model's."""
+    played = [sample for sample in samples if "sequences" in sample]
+    failures = [sample["failure"] for sample in played if "failure" in sample]
+    if 2 * len(failures) > len(played):
+        raise RewardError(f"The agent failed in {len(failures)} of {len(played)} episodes. The first: {failures[0]}")
 
 
 def check_chat(codec: Codec, schemas: list[dict[str, Any]], steps: bool) -> None:

@@ -81,9 +81,16 @@ class Codec:
             )
         return ids
 
-    def literal(self, text: str) -> str:
-        """The text, marked so that the control tokens that it spells stay text in `prompt_ids`. Show it to nobody."""
-        return self._control_starts.sub(rf"\g<0>{_BREAK}", text)
+    def literal(self, text: Any) -> Any:
+        """The text, marked so that the control tokens that it spells stay text in `prompt_ids`. Show it to nobody.
+
+        In lists and dicts, every text is marked.
+        """
+        if isinstance(text, list):
+            return [self.literal(item) for item in text]
+        if isinstance(text, dict):
+            return {self.literal(key): self.literal(item) for key, item in text.items()}
+        return self._control_starts.sub(rf"\g<0>{_BREAK}", text) if isinstance(text, str) else text
 
     def like_training(self, prompt: Prompt) -> Prompt:
         """A caller's prompt, as a chat if the training rows were made into chats."""
@@ -105,6 +112,12 @@ class Codec:
         if self.has_encoder:
             turns = ["".join(turns)]
         return [token for part in self._plain_segments(turns) for token in part]
+
+    def cued_ids(self, messages: list[Message], columns: Columns = None) -> list[int]:
+        """A chat's ids before a new reply, even if its last message is the assistant's. It gets the system prompt."""
+        template, messages = self._template(columns), self.framing.apply(Example(messages)).turns
+        template.check(messages)
+        return self._cue(template, messages)[1]
 
     def reply_ids(self, prompt: Prompt, reply: str, columns: Columns = None) -> list[int]:
         """The ids of `reply` where it follows `prompt`, with no stop token."""
@@ -159,10 +172,7 @@ class Codec:
         """
         if isinstance(observation, str):
             return self._encode_broken(self.literal(observation))
-        messages = [
-            {key: self.literal(value) if isinstance(value, str) else value for key, value in message.items()}
-            for message in read_messages(observation, "the observation")
-        ]
+        messages = self.literal(read_messages(observation, "the observation"))
         text, ending = between_replies(self._template(columns), messages, self._stop_texts)
         ids = self._encode_broken(text)
         # Where a reply has no end of its own, it stops at the token that opens the next message.

@@ -31,7 +31,8 @@ class Futility(Callback):
         self.is_rewarded = bool(online and (online.reward or online.has_environment))
         self._failures: list[list[str]] = []  # each step's errors of tool calls, since a call last succeeded
         self._any_call_worked = False
-        self._failing = 0  # steps in a row in which most episodes failed
+        self._failing: list[str] = []  # a failure from each step in a row in which most episodes failed
+        self._any_step_worked = False
         self._scored: Counter[str] = Counter()  # for each reward, the steps in which it gave some verdict
         self._seen: Counter[str] = Counter()
         self._silent: Counter[str] = Counter()
@@ -54,16 +55,22 @@ class Futility(Callback):
         )
 
     def on_train_end(self, *_: Any) -> None:
+        if not self._any_step_worked:
+            self._allow_failing(steps=1)
         if not self._any_call_worked:  # A short run must not pass for a good one either.
             self._allow_failures(steps=3, episodes=10)
 
     def _check_episodes(self, samples: list[Sample]) -> None:
         failures = [sample["failure"] for sample in samples if "failure" in sample]
-        self._failing = self._failing + 1 if 2 * len(failures) > len(samples) else 0
-        if self._failing >= FAILING_STEPS:
+        self._failing = [*self._failing, failures[0]] if 2 * len(failures) > len(samples) else []
+        self._any_step_worked |= not self._failing
+        self._allow_failing(FAILING_STEPS)
+
+    def _allow_failing(self, steps: int) -> None:
+        if len(self._failing) >= steps:
             raise UsageError(
-                f"Most episodes have failed for {FAILING_STEPS} steps, and were not scored. The first said: "
-                f"{failures[0]}\nMend what failed or, if it needs longer, raise tool_timeout."
+                f"Most episodes have failed for {len(self._failing)} steps, and were not scored. The first said: "
+                f"{self._failing[0]}\nMend what failed or, if it needs longer, raise tool_timeout."
             )
 
     def _check_tools(self, samples: list[Sample]) -> None:

@@ -38,7 +38,7 @@ def settings_of(trainer: Any) -> dict[str, Any]:
     module, data = trainer.lightning_module, trainer.datamodule
     model = _arguments(module) | {name: x for name, x in module.hparams.items() if x is not None}
     model["reward"] = dict(getattr(model.get("reward"), "parts", {}))
-    model |= {name: value for name, value in module.saved_state().items() if name in ("tools", "environment")}
+    model |= {name: value for name, value in module.saved_state().items() if name in ("tools", "environment", "agent")}
     for optimizer in trainer.optimizers[:1]:
         model["optimizer"] = {"class": type(optimizer).__name__} | optimizer.defaults
         model["lr"] = module.optimisers.given["rates"][0]

@@ -112,7 +112,13 @@ class RolloutSource:
         def stream(size: int, sampling: Sampling) -> Stream | None:
             return self.sampler.stream(size, sampling) if adds_nothing(hook) else None
 
-        return Player(*common, self.rules, owner.policy.context, stream, partial(save_and_exit, owner))
+        player, context = Player, owner.policy.context
+        if self.rules.agent:
+            from lit_rl.rollouts.agents.player import AgentPlayer
+
+            # Past the switch, longrope would read a sequence in another way than it was sampled.
+            player, context = AgentPlayer, owner.policy.rope_switch or context
+        return player(*common, self.rules, context, stream, partial(save_and_exit, owner))
 
     def reward(self, step: int) -> WeightedSum:
         """The module's reward, on the policy's device, and told how far training has come."""
@@ -154,6 +160,8 @@ class RolloutSource:
         A gradient pass holds at least one state per token in each layer, so up to that size they add nothing to
         what a micro-batch needs anyway.
         """
+        if self.rules.agent:  # Nothing but the context bounds each of its sequences.
+            return False
         layers = getattr(self.owner.policy.core.config.get_text_config(decoder=True), "num_hidden_layers", 1)
         tokens = rows * self.rules.most_actions(sampling.max_new_tokens)
         limits = (rows, self.owner.micro_batch_size), (tokens, self.owner.micro_batch_tokens)
