@@ -8,7 +8,7 @@ from a token's id.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -197,6 +197,14 @@ class Completions(Sequences):
     hidden: Tensor | None = None
 
 
+class Opening(NamedTuple):
+    """What a sequence's first `length` tokens were made from: the prompt as it is tokenised, and its columns."""
+
+    prompt: Prompt
+    columns: dict[str, Any]
+    length: int
+
+
 @dataclass(kw_only=True)
 class Rollout(Completions):
     """Sampled and scored responses. A group's rows are adjacent.
@@ -212,6 +220,7 @@ class Rollout(Completions):
         turn_rewards: `[N, T]`: the part of the total that an environment's steps gave, on each turn's last action.
         verdicts: What each part adds to each total. None where it scored none of the group.
         marked_prompts: Each prompt in the form to tokenise again, in which an environment's text stays text.
+        openings: For an agent, those of each row's sequences.
     """
 
     rewards: Tensor
@@ -223,6 +232,7 @@ class Rollout(Completions):
     turn_rewards: Tensor | None = None
     verdicts: list[dict[str, float | None]] | None = None
     marked_prompts: list[Prompt] | None = None
+    openings: list[list[Opening]] | None = None
 
 
 @dataclass

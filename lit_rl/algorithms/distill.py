@@ -57,7 +57,6 @@ class Distill(OnlineAlgorithm):
         self.reference = load_reference(teacher, self.policy, self.tokenizer, teacher_quantize, trusted)
         if self.reference is not None:  # A base model does not know that its teacher's end of turn is an end.
             self.codec = self.codec.framed(stop_ids=(*self.codec.stop_ids, *self.reference.stop_ids))
-        require(not (teacher_prompt and self.source.rules.agent), "An `agent` cannot have a teacher_prompt.")
         self.teacher_prompt, self.later_kl = TeacherPrompt(teacher_prompt) if teacher_prompt else None, later_kl
 
     def needs(self) -> PolicyNeeds:

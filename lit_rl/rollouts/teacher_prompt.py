@@ -1,9 +1,13 @@
 """A prompt that only the teacher sees, such as instructions, examples or a row's answer."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_rl.errors import require
 from lit_rl.models.policy import Policy
@@ -37,6 +41,8 @@ class TeacherPrompt:
 
     def before(self, rows: Rollout, teacher: Policy, codec: Codec) -> Rollout:
         """The same episodes after the teacher's prompts."""
+        if rows.openings is not None:
+            return self._before_each_sequence(rows, teacher, codec)
         prompts = []
         given = rows.marked_prompts or [sample["prompt"] for sample in rows.samples]
         for sample, prompt, length in zip(rows.samples, given, rows.present.sum(1).tolist(), strict=True):
@@ -44,6 +50,27 @@ class TeacherPrompt:
             prompts.append(self.ids(teacher, codec, prompt, sample["columns"] | tools, length))
         ids, mask = padded(prompts, "left")
         return replace(rows, prompt_ids=ids.to(rows.mask.device), prompt_mask=mask.to(rows.mask.device))
+
+    def _before_each_sequence(self, rows: Rollout, teacher: Policy, codec: Codec) -> Rollout:
+        """An agent's sequences each open with a chat of their own, which the teacher reads with its prompt."""
+        assert rows.openings is not None and rows.sequence is not None
+        tokens, prompts, rests = torch.stack([rows.completion_ids, rows.mask, rows.sequence], 2).tolist(), [], []
+        for i, (prompt, length) in enumerate(zip(rows.prompt_lists(), rows.present.sum(1).tolist(), strict=True)):
+            old, new = [*([token, 0, 0] for token in prompt), *tokens[i][:length]], list[list[int]]()
+            sizes, seen = Counter(number for *_, number in old), Counter[int]()
+            for token, is_action, number in old:
+                opening = rows.openings[i][number]
+                if not seen[number]:
+                    columns, following = rows.samples[i]["columns"] | opening.columns, sizes[number] - opening.length
+                    new += [[x, 0, number] for x in self.ids(teacher, codec, opening.prompt, columns, following)]
+                seen[number] += 1
+                new += [[token, is_action, number]] * (seen[number] > opening.length)
+            first = next(place for place, (_, is_action, _) in enumerate(new) if is_action)
+            prompts.append([token for token, *_ in new[:first]])
+            rests.append(torch.tensor(new[first:]))
+        (ids, real), (rest, mask, sequence) = padded(prompts, "left"), pad_sequence(rests, batch_first=True).unbind(2)
+        changed = replace(rows, prompt_ids=ids, prompt_mask=real, completion_ids=rest, mask=mask > 0, sequence=sequence)
+        return changed.to(rows.mask.device)
 
     def _applied(self, prompt: Any, columns: Mapping[str, Any]) -> Prompt:
         wraps = "prompt" in _FIELD.findall(self.template)

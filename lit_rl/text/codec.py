@@ -114,8 +114,8 @@ class Codec:
         return [token for part in self._plain_segments(turns) for token in part]
 
     def cued_ids(self, messages: list[Message], columns: Columns = None) -> list[int]:
-        """A chat's ids before a new reply, even if its last message is the assistant's. It gets the system prompt."""
-        template, messages = self._template(columns), self.framing.apply(Example(messages)).turns
+        """A chat's ids before a new reply, even if its last message is the assistant's."""
+        template = self._template(columns)
         template.check(messages)
         return self._cue(template, messages)[1]
 

@@ -21,6 +21,7 @@ from lit_rl.text.example import Example
 from lit_rl.text.messages import Message
 from lit_rl.text.replies import CLOSE, OPEN, ParsedReply, read_reply, read_text
 from lit_rl.text.template import QUESTION, reasoning_of
+from lit_rl.types import Opening
 
 Gist = tuple[str, str, list[Any]]  # a message's role, its words and its tool calls
 
@@ -31,11 +32,13 @@ class Prepared:
 
     Args:
         parent: The call that it goes on from, if any.
+        opening: What its first tokens were made from, in this call or in the first that it goes on from.
         forced: The last of `prompt_ids`, with which `tool_choice` begins the reply. They are not actions.
     """
 
     request: ChatRequest
     parent: "Call | None"
+    opening: Opening
     prompt_ids: list[int]
     forced: list[int]
 
@@ -100,11 +103,13 @@ def prepare(codec: Codec, request: ChatRequest, earlier: Sequence[Call], columns
     if parent:
         with suppress(UsageError):  # With some templates a chat cannot go on by appending.
             added = codec.observation_ids(messages[len(parent.gists) + 1 :], parent.ids[-1], framing)
-            ids = parent.prompt_ids + parent.ids + added
+            ids, opening = parent.prompt_ids + parent.ids + added, parent.opening
     if ids is None:
-        parent, ids = None, codec.cued_ids(messages, framing)
+        messages = codec.framing.apply(Example(messages)).turns  # with the system prompt, if it has none
+        ids = codec.cued_ids(messages, framing)
+        parent, opening = None, Opening(messages, framing, len(ids))
     forced = _start_of_call(codec, request.must_call, framing) if request.must_call else []
-    return Prepared(request, parent, ids + forced, forced)
+    return Prepared(request, parent, opening, ids + forced, forced)
 
 
 def template_columns(codec: Codec, request: ChatRequest, columns: dict[str, Any]) -> dict[str, Any]:

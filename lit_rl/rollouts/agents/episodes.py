@@ -11,7 +11,7 @@ from lit_rl.rollouts.environments import Outcome
 from lit_rl.rollouts.episodes import Episode, Turn, identity
 from lit_rl.terminal import as_text
 from lit_rl.text.messages import Message
-from lit_rl.types import Sample
+from lit_rl.types import Opening, Sample
 
 
 @dataclass
@@ -20,6 +20,7 @@ class AgentEpisode(Episode):
 
     Args:
         sequences: All the tokens of each sequence.
+        openings: What each of them began with.
         sequence_of: For each of `ids`, the sequence that it belongs to.
         log_probs: Of the actions.
         error: What the agent did wrong, if anything.
@@ -28,6 +29,7 @@ class AgentEpisode(Episode):
 
     calls: list[Call] = field(default_factory=list)
     sequences: list[list[int]] = field(default_factory=list)
+    openings: list[Opening] = field(default_factory=list)
     sequence_of: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     error: str | None = None
@@ -40,11 +42,11 @@ class AgentEpisode(Episode):
         return len(prompt_ids) - self._continued(prompt_ids)[1] if self.calls else 0
 
     def add(self, call: Call) -> None:
-        self.lay_out(call.prompt_ids, call.ids, call.log_probs)
+        self.lay_out(call.opening, call.prompt_ids, call.ids, call.log_probs)
         self.calls.append(call)
         self.turns.append(Turn(call.reply, len(self.ids) - 1, Outcome(finished=call.finished)))
 
-    def lay_out(self, prompt_ids: list[int], ids: list[int], log_probs: list[float]) -> None:
+    def lay_out(self, opening: Opening, prompt_ids: list[int], ids: list[int], log_probs: list[float]) -> None:
         """Extend the sequence that this prompt starts with, or else begin another."""
         if not self.sequences:
             self.prompt_ids, self.sequences = prompt_ids, [prompt_ids]
@@ -52,6 +54,7 @@ class AgentEpisode(Episode):
         self.append(prompt_ids[known:])
         self.append(ids, len(self.turns))
         self.sequences[number : number + 1] = [prompt_ids + ids]
+        self.openings += [opening] * (number == len(self.openings))
         self.sequence_of += [number] * (len(self.ids) - len(self.sequence_of))
         self.log_probs += log_probs
 

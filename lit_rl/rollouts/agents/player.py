@@ -25,7 +25,7 @@ from lit_rl.rollouts.refusals import check_chat
 from lit_rl.rollouts.rules import AGENT
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.streams import Ask, BatchStream
-from lit_rl.types import Prompts, Rollout, padded
+from lit_rl.types import Opening, Prompts, Rollout, padded
 
 
 @dataclass
@@ -61,7 +61,8 @@ class AgentPlayer(Player):
         verdicts, parts = self._verdicts(played, environments=False)
         log_probs = torch.tensor([x for episode in own for x in episode.log_probs], device=rows.index.device)
         rollout = assemble(played, verdicts, parts, rows.group_size, log_probs, None)
-        return replace(rollout, sequence=padded([episode.sequence_of for episode in own])[0].to(log_probs.device))
+        sequence = padded([episode.sequence_of for episode in own])[0].to(log_probs.device)
+        return replace(rollout, sequence=sequence, openings=[episode.openings for episode in own])
 
     async def _run(
         self, server: Server, desk: Desk, number: int, episode: AgentEpisode, sampling: Sampling, seed: Seed
@@ -75,7 +76,8 @@ class AgentPlayer(Player):
             episode.over = True
             if not episode.calls:  # Every row needs an action. This one follows the row's prompt, and is not scored.
                 sampled = await desk.turn(Ask(number, episode.prompt_ids, 1, sampling, seed))
-                episode.lay_out(episode.prompt_ids, sampled.ids, sampled.log_probs.tolist())
+                opening = Opening(episode.prompt, episode.columns, len(episode.prompt_ids))
+                episode.lay_out(opening, episode.prompt_ids, sampled.ids, sampled.log_probs.tolist())
 
         await server.run(end())
 

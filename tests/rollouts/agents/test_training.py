@@ -11,10 +11,11 @@ import torch
 import lit_rl
 from lit_rl import Observation, RewardError, Sampling, UsageError
 from lit_rl.callbacks import SafeCheckpoint
+from lit_rl.models.splitting import one_sequence_per_row
 from tests import tiny
 from tests.engines.test_episodes import Scripted
 from tests.rollouts import games
-from tests.rollouts.agents.scripted import TOKENIZER, async_client, chat, play, said, user
+from tests.rollouts.agents.scripted import TOKENIZER, async_client, chat, play, said, user, whole_text
 
 ROWS = [[user("one")], [user("the second")]]
 SAMPLING = Sampling(5, temperature=0.7, stop=list(range(30, 50)))
@@ -106,6 +107,19 @@ def test_a_divided_episode_matches_a_naive_loop_and_counts_once(micro_batch_size
 def test_every_pass_reads_the_sequences_as_they_were_sampled(algorithm, settings):
     history = tiny.fit(module(algorithm, agent=forgetful, group_size=2, **settings), ROWS, steps=2, batch_size=1)
     assert history["sampler_gap"][0] < 1e-4 and history["divided"] == [1, 1]
+
+
+def test_a_teachers_prompt_opens_every_sequence():
+    teacher = tiny.model("gpt2", vocab_size=len(TOKENIZER))
+    distill = module("Distill", agent=forgetful, teacher=teacher, teacher_prompt="Say {word}.", group_size=1)
+    rollout = distill.rollout([{"prompt": row, "word": "so"} for row in ROWS])
+    own, taught = (
+        one_sequence_per_row(rows)
+        for rows in (rollout, distill.teacher_prompt.before(rollout, distill.reference, distill.codec))
+    )
+    system = "<|im_start|>system\nSay so.<|im_end|>\n"
+    assert list(map(whole_text, taught[0].split(1))) == [system + whole_text(row) for row in own[0].split(1)]
+    assert len(own[0]) == 4 and own[1].equal(taught[1])
 
 
 def test_an_engine_samples_for_an_agent():
