@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_rl.check import invariants, ranks
+from lit_rl.check import invariants, ranks, timing
 from lit_rl.check.__main__ import main
 from lit_rl.models import head
 
@@ -25,7 +25,13 @@ runpy.run_module("lit_rl.check", run_name="__main__")
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(text in done.stdout for text in (*invariants.CHECKS, "bf16-mixed", "times as fast", "All passed"))
-    assert "nf4 was not checked" in done.stdout
+    assert "nf4 was not checked" in done.stdout and "memory plan" in done.stdout
+
+
+def test_a_peak_far_above_the_plan_fails_the_check():
+    assert "9.00 GB, -10% from the peak" in "".join(timing.against_the_plan(timing.Measured(1, 10**10, 9 * 10**9)))
+    with pytest.raises(ArithmeticError, match="25% above"):
+        list(timing.against_the_plan(timing.Measured(1, 10**10, 8 * 10**9)))
 
 
 def test_nf4_is_checked_where_bitsandbytes_is_installed(monkeypatch, capsys):

@@ -16,9 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_rl import GRPO, Sampling
 from lit_rl.check import subjects
+from lit_rl.training.room import planned_peak
 
 GROUP, MICRO_BATCH, KL_COEF, LR = 8, 16, 0.04, 1e-6
 LARGEST_GAP = 0.1  # nats per token
+PLAN_ERROR = 0.15  # how far a peak may lie above its plan
 STEPS = 3  # The first is not timed.
 
 
@@ -47,7 +49,8 @@ def size_for(device: torch.device) -> str:
     return "1.2B" if torch.cuda.mem_get_info(device)[0] > 44e9 else "140M"
 
 
-def ours(work: Work, model: Any, prompts: list[list[int]], mixed: bool, tick: Callable[[], None], graphs: bool) -> None:
+def ours(work: Work, model: Any, prompts: list[list[int]], mixed: bool, tick: Callable[[], None], graphs: bool) -> int:
+    """Returns the bytes that were planned for it."""
     module = GRPO(
         model,
         subjects.reward,
@@ -65,6 +68,7 @@ def ours(work: Work, model: Any, prompts: list[list[int]], mixed: bool, tick: Ca
     subjects.fit(module, [subjects.text(ids) for ids in prompts], model.device, STEPS, **options)
     if not (gap := module.latest_metrics["train/sampler_gap"]) <= LARGEST_GAP:
         raise ArithmeticError(f"the sampler's log-probs were {gap:.1e} from those of the gradient pass")
+    return planned_peak(module)
 
 
 # Without cuDNN's attention, which would make a plan for each new token and so flatter lit_rl.
@@ -97,8 +101,16 @@ def plain(work: Work, model: Any, prompts: list[list[int]], mixed: bool, tick: C
         tick()
 
 
-def measure(side: Callable[..., None], work: Work, device: torch.device, mixed: bool) -> tuple[float, str]:
-    """Seconds per step, and those with the peak memory in words."""
+class Measured(NamedTuple):
+    seconds: float  # for each step
+    peak: int | None  # bytes, which only a GPU counts
+    planned: int | None
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s" + (f", {self.peak / 1e9:.1f} GB" if self.peak else "")
+
+
+def measure(side: Callable[..., int | None], work: Work, device: torch.device, mixed: bool) -> Measured:
     gc.collect()
     if on_gpu := device.type == "cuda":
         torch.cuda.empty_cache()
@@ -109,12 +121,19 @@ def measure(side: Callable[..., None], work: Work, device: torch.device, mixed: 
         torch.get_device_module(device).synchronize()
         ticks.append(time.perf_counter())
 
-    side(
-        work, work.model(device), subjects.random_ids([work.prompt_tokens] * work.prompts, work.vocabulary), mixed, tick
-    )
+    prompts = subjects.random_ids([work.prompt_tokens] * work.prompts, work.vocabulary)
+    planned = side(work, work.model(device), prompts, mixed, tick)
     seconds = median(end - start for start, end in pairwise(ticks))
-    memory = f", {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB" if on_gpu else ""
-    return seconds, f"{seconds:.2f} s{memory}"
+    return Measured(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else None, planned)
+
+
+def against_the_plan(found: Measured) -> Iterator[str]:
+    """A plan that is too high only wastes room. One that is too low lets a run start that cannot fit."""
+    assert found.planned
+    verdict = f"{found.planned / found.peak - 1:+.0%} from the peak" if found.peak else "which only a GPU can check"
+    yield f"  {'memory plan':24}{found.planned / 1e9:.2f} GB, {verdict}"
+    if found.peak and found.peak > (1 + PLAN_ERROR) * found.planned:
+        raise ArithmeticError(f"the peak was {found.peak / found.planned - 1:.0%} above the memory plan")
 
 
 def report(size: str, device: torch.device, mixed: bool) -> Iterator[str]:
@@ -123,8 +142,10 @@ def report(size: str, device: torch.device, mixed: bool) -> Iterator[str]:
         f"A GRPO step of a {size} Llama in {'bf16-mixed' if mixed else 'fp32'}: {work.prompts} prompts x {GROUP} "
         f"samples, {work.prompt_tokens} + {work.new_tokens} tokens"
     )
-    baseline, words = measure(plain, work, device, mixed)
-    yield f"  {'plain transformers':24}{words}"
+    baseline, runs = measure(plain, work, device, mixed), []
+    yield f"  {'plain transformers':24}{baseline}"
     for graphs in (False, True) if device.type == "cuda" else (False,):
-        seconds, words = measure(partial(ours, graphs=graphs), work, device, mixed)
-        yield f"  {'lit_rl, CUDA graphs' if graphs else 'lit_rl':24}{words}, {baseline / seconds:.1f} times as fast"
+        runs.append(found := measure(partial(ours, graphs=graphs), work, device, mixed))
+        name = "lit_rl, CUDA graphs" if graphs else "lit_rl"
+        yield f"  {name:24}{found}, {baseline.seconds / found.seconds:.1f} times as fast"
+    yield from against_the_plan(runs[0])
