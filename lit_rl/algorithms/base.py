@@ -114,6 +114,7 @@ class Algorithm(Step):
             self.finished_steps, self.loaded_from, self.optimisers.resumed = trainer.global_step, None, None
             self.earlier_fits += self._fitted and trainer.global_step == 0
             self._fitted = True
+        self.evaluator = Evaluator()  # An earlier evaluation may have been cut short.
         self.seed = on_first_rank(trainer, torch.initial_seed)
         self.train()
 

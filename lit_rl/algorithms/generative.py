@@ -63,7 +63,7 @@ class GenerativeAlgorithm(Algorithm):
 
     needs_reference: Any = False
     samples_itself = False  # whether its own `evaluate` samples, with or without a reward
-    group_size = 1
+    group_size, importance_cap = 1, 2.0  # Only online algorithms set these.
 
     def __init__(
         self,

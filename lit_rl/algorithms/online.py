@@ -186,7 +186,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         if self.engine or self.max_lag:
             from lit_rl.engines.supply import Supply
 
-            self.source = Supply(self.source, self.engine, self.max_lag, self.importance_cap)
+            self.source = Supply(self.source, self.engine, self.max_lag)
 
     def plan(self, batch: Batch) -> Plan:
         """From a batch of prompts to its updates. The shared step runs `forward_pass` and `loss` on each."""

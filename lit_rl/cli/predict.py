@@ -70,7 +70,7 @@ class Predict(App):
         module.adopt(data.findings, "predict")
         if module.view != "texts":
             self._set_sampling(module, data.splits["predict"][""].summary.columns)
-        chooses = module.view == "texts" or getattr(data, "labels", None)
+        chooses = module.view == "texts" or data.findings.labels
         require(not (chooses and config["pairs"]), "--pairs needs responses, and this model only scores or labels.")
         batches = self.trainer.predict(module, datamodule=data, return_predictions=True)
         if not self.trainer.is_global_zero:

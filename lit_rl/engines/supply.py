@@ -56,9 +56,13 @@ class _Thread(threading.local):
 class Supply(RolloutSource, Callback):
     """Stands in for a module's `usual` source for one fit. It is a callback, as no other hook hears of an exception."""
 
-    def __init__(self, usual: RolloutSource, engine: Engine | None, max_lag: int, importance_cap: float) -> None:
+    def __init__(self, usual: RolloutSource, engine: Engine | None, max_lag: int) -> None:
+        if isinstance(usual, Supply):  # Another callback raised before this one could hear that its fit had ended.
+            usual.close(usual.owner.trainer)
+            usual = usual.usual
         super().__init__(usual.owner, usual.rules)
-        self.usual, self.max_lag, self.cap = usual, max_lag, importance_cap
+        self.usual: RolloutSource = usual
+        self.max_lag = max_lag
         self._stopping, self._here = threading.Event(), _Thread()
         self._versions = Servers(self.owner, engine, self._stopping, self._wait) if engine else Snapshots(usual)
         self._thread, self._undo = ThreadPoolExecutor(1, "lit_rl rollouts"), ExitStack()
@@ -71,6 +75,10 @@ class Supply(RolloutSource, Callback):
         self._due: tuple[Prompts | None, Order | None] = None, None
         self.owner.trainer.callbacks.append(self)  # type: ignore[attr-defined]
 
+    def __reduce__(self) -> Any:
+        """A copy of the module, such as a callback may take, samples for itself."""
+        return RolloutSource, (self.owner, self.rules)
+
     def gather(self, batch: Batch, roll: Callable[[Prompts], Rollout], tries: int, with_kl: bool) -> GlobalRollout:
         """First publish the weights, and order the episodes that they are to sample."""
         trainer, step = self.owner.trainer, self.owner.global_step
@@ -82,7 +90,7 @@ class Supply(RolloutSource, Callback):
                 self._orders[later] = self._order(prompts, later) if prompts else None
         self._due = batch.prompts, self._orders.pop(step, None)
         rollouts = super().gather(batch, roll, tries, with_kl)
-        return replace(rollouts, metrics=correction_metrics(rollouts.whole, self.cap))
+        return replace(rollouts, metrics=correction_metrics(rollouts.whole, self.owner.importance_cap))
 
     def for_training(self, prompts: Prompts, states: bool) -> Rollout:
         """The episodes that were ordered for these prompts, or else new ones, with the policy's present log-probs."""

@@ -20,11 +20,13 @@ def sum_over_tokens(loss: F, when: Callable[[Any], bool] | None = None) -> F:
         loss: The method.
         when: Given the module, says whether that holds with its settings.
     """
-    vars(loss)["sums_over_tokens"] = when or (lambda module: True)
+    # It names the function too, since `functools.wraps` would copy a mere flag to a wrapper.
+    vars(loss)["sums_over_tokens"] = loss, when or (lambda module: True)
     return loss
 
 
 def early_loss(module: Step, batch_of: Callable[[TokenStats], MicroBatch]) -> Loss | None:
     """The module's loss as a function of what the head computes, if the head may call it."""
-    when = getattr(module.loss, "sums_over_tokens", None)
-    return (lambda stats: module.loss(batch_of(stats))) if when and when(module) else None
+    declared, when = getattr(module.loss, "sums_over_tokens", (None, None))
+    holds = when and declared is getattr(module.loss, "__func__", module.loss) and when(module)
+    return (lambda stats: module.loss(batch_of(stats))) if holds else None

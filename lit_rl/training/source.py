@@ -46,6 +46,7 @@ class Owner(Protocol):
     micro_batch_size: int | None
     micro_batch_tokens: int | None
     cuda_graphs: bool
+    importance_cap: float
     clock: Clock
     room: Room
 

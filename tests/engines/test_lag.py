@@ -118,6 +118,16 @@ def test_an_environment_that_samples_from_the_training_policy_is_refused_and_doe
         tiny.fit(module, batch_size=1)
 
 
+def test_a_callback_may_copy_the_module_during_a_fit():
+    class Snapshot(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            self.copy = copy.deepcopy(module)
+
+    module, snapshot = tiny.module("GRPO", max_lag=1, **SMALL), Snapshot()
+    tiny.fit(module, callbacks=[snapshot])
+    assert snapshot.copy.generate(["a"], temperature=0) == module.generate(["a"], temperature=0)
+
+
 class Enumerating(Engine):
     """Deals out every response exactly as often as `counts` says, which makes a batch's mean an expectation."""
 

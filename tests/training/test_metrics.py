@@ -104,3 +104,13 @@ def test_what_peers_rewards_log_reaches_the_metrics_and_the_samples():
     assert (history["reward"], history["reward/verl/acc"]) == ([2.5] * 2, [0.5] * 2)
     first = history.samples[0][0]
     assert (first["figures"]["trl/parsed"], first["figures"]["verl/pred"]) == (first["response"].upper(), "7")
+
+
+def test_a_validation_that_was_cut_short_leaves_nothing_behind():
+    def reward(prompts):
+        return [1 / len(prompt.strip("b")) for prompt in prompts]
+
+    module = tiny.module("RLOO", reward=reward)
+    with pytest.raises(lit_rl.RewardError):
+        tiny.trainer().validate(module, TextDataModule(validation=["a", "b"], batch_size=1))
+    assert tiny.trainer().validate(module, TextDataModule(validation=["aa"]), verbose=False)[0]["val/reward"] == 0.5
