@@ -5,7 +5,7 @@ Lightning at the minor version that was tested. The names of PyTorch and transfo
 that is only set does no harm once nothing reads it, and the others say below what happens without them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
@@ -69,6 +69,27 @@ def fp32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
 def forget_conversions(model: Any) -> None:
     """Saving undoes what loading did to the weights, and would so quantise a dequantised model again."""
     model._weight_conversions = None
+
+
+@contextmanager
+def intercepting_reads(read: Callable[[Tensor, torch.dtype | None], Tensor]) -> Iterator[None]:
+    """`from_pretrained` gives each mapped weight to `read`, with the type that it would have cast it to.
+
+    Without this function of transformers, weights are cast as they are loaded, which only takes more memory.
+    """
+    from transformers import core_model_loading
+
+    loader: Any = core_model_loading
+    usual = getattr(loader, "_materialize_copy", None)
+
+    def ours(tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+        return read(tensor[...], dtype) if str(device or "cpu") == "cpu" else tensor[...].to(device, dtype)
+
+    loader._materialize_copy = ours
+    try:
+        yield
+    finally:
+        loader._materialize_copy = usual
 
 
 def sanitises_chats(tokenizer: Any) -> bool:

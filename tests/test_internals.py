@@ -119,3 +119,17 @@ def test_a_wandb_logger_shows_how_it_will_start():
     logger = L.pytorch.loggers.WandbLogger(project="cats", offline=True)
     options, offline = internals.wandb_options(logger)
     assert (options["project"], options["id"], offline) == ("cats", None, True)
+
+
+def test_loading_hands_over_each_weight_before_it_is_cast():
+    tiny.model("llama").bfloat16().save_pretrained("narrow")
+    seen = set()
+
+    def read(values, dtype):
+        seen.add((values.dtype, dtype))
+        return torch.ones_like(values, dtype=dtype)
+
+    with internals.intercepting_reads(read):
+        model = transformers.AutoModelForCausalLM.from_pretrained("narrow", dtype=torch.float32)
+    assert seen == {(torch.bfloat16, torch.float32)}
+    assert all(p.eq(1).all() for p in model.parameters())

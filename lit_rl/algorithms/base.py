@@ -16,6 +16,7 @@ from lit_rl.models.network import Network
 from lit_rl.models.policy import Policy
 from lit_rl.runs import checkpoint as checkpoints
 from lit_rl.runs import resume
+from lit_rl.runs.alarm import Alarm
 from lit_rl.runs.export import export
 from lit_rl.runs.manifest import constructor_arguments
 from lit_rl.runs.owner import RunFolder, Traces
@@ -98,6 +99,7 @@ class Algorithm(Step):
 
     def configure_callbacks(self) -> Any:
         RunFolder.of(self.trainer)  # before the data module runs, which may change the working directory
+        Alarm.install(self.trainer)
         return []
 
     def setup(self, stage: str) -> None:
@@ -110,6 +112,7 @@ class Algorithm(Step):
         ours += [Rescue(self, self.updates_once), resume.RandomStates()]
         ours += [self.room.renewed()]
         trainer.callbacks = [c for c in trainer.callbacks if type(c) not in map(type, ours)] + ours
+        Alarm.install(trainer)
         if stage == "fit":
             self.finished_steps, self.loaded_from, self.optimisers.resumed = trainer.global_step, None, None
             self.earlier_fits += self._fitted and trainer.global_step == 0

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.errors import require, require_at_least, require_choice
+from lit_rl.internals import has_trainer
 from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
 from lit_rl.models.policy import Policy
@@ -17,6 +18,7 @@ from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
 from lit_rl.rollouts.refusals import check_agent_worked
 from lit_rl.rollouts.rules import Rules
+from lit_rl.runs.fsdp import will_shard
 from lit_rl.runs.manifest import inherited
 from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
@@ -146,7 +148,7 @@ class GenerativeAlgorithm(Algorithm):
         if self.needs_reference and self.reference is None and self.exported_start:
             self.reference = self.exported_start.reference
         elif self.needs_reference and self.reference is None:
-            self.reference = self.policy.frozen_copy()
+            self.reference = self.policy.frozen_copy(deferred=has_trainer(self) and will_shard(self.trainer))
             self.reference.is_start = True  # so that checkpoints know that the policy's source gives it again
 
     def setup(self, stage: str) -> None:

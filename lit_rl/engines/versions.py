@@ -113,9 +113,7 @@ class Servers:
     def _write(self) -> EngineSampler:
         policy, number = self.module.policy, self.published
         weights = Weights(self.folder / str(number), f"{self.folder.name}-{number}", is_adapted(policy.model))
-        state = {}
-        if policy.sharded or self.trainer.is_global_zero:
-            state = current_weights(policy, self.names, self.dtype, self.trainer.is_global_zero)
+        state = current_weights(policy, self.names, self.dtype, self.trainer, self.folder)
 
         def write() -> None:
             try:

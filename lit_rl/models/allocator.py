@@ -9,7 +9,7 @@ import mmap
 import os
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 MADV_HUGEPAGE = 14  # from mman.h
 
 
@@ -23,6 +23,13 @@ def keep_freed_memory(keep: bool) -> None:
         _grow_in_huge_pages(libc)
     else:
         libc.malloc_trim(0)
+
+
+def return_freed_memory() -> None:
+    """The opposite, for a sharded run. Its buffers of many sizes would leave holes as large as the shards."""
+    keep_freed_memory(False)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
 
 
 def _grow_in_huge_pages(libc: ctypes.CDLL) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,18 @@ from transformers.utils import cached_file, find_adapter_config_file
 from lit_rl.errors import UsageError, require, require_choice
 from lit_rl.internals import forget_conversions
 from lit_rl.models.adapters import SavedAdapter, adapter_base, initialisation, is_adapted, with_lora
+from lit_rl.models.deferred import finish_loading, loading_deferred
 from lit_rl.models.outline import outline, outlining, stand_in_tokenizer
 from lit_rl.models.quantize import (
     back_on_cpu,
     dequantising,
     head_layers,
     import_bitsandbytes,
+    is_quantised,
     keep_gradients,
-    nf4_options,
-    renew_misfits,
+    require_bitsandbytes,
+    stored_quantisation,
+    to_nf4,
 )
 
 # PathLike comes last, or the command line would take a `class_path` entry for a path.
@@ -167,12 +170,14 @@ def load_model(
         if adapted:
             import_bitsandbytes()
         if quantize:
-            options |= nf4_options(dtype)
+            require_bitsandbytes()
         if adapter and classifier is not None:
             classifier = classifier | {"num_labels": adapter.labels()}
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=trust_remote_code)
         auto = _auto_class(config, classifier is not None, whole=bool(adapter and adapter.on_whole_model))
-        model, untrained = _load_weights(base or name, config, auto, classifier, options)
+        model, untrained = _load_weights(base or name, config, auto, classifier, options, bool(quantize))
+        if quantize and not outlining.get() and not any(map(is_quantised, model.modules())):
+            to_nf4(model, dtype, head_layers(model) if classifier is not None else None)
         new_embeddings = bool(adapter and adapter.embeddings(model))
         if adapter:
             model, untrained = adapter.put_on(model), ()
@@ -241,7 +246,12 @@ def _as_scorer(model: Any) -> Any:
 
 
 def _load_weights(
-    name: str, config: Any, auto: Any, classifier: dict[str, Any] | None, options: dict[str, Any]
+    name: str,
+    config: Any,
+    auto: Any,
+    classifier: dict[str, Any] | None,
+    options: dict[str, Any],
+    quantised: bool = False,
 ) -> tuple[Any, Any]:
     if classifier is not None:
         options = {**options, **classifier, "ignore_mismatched_sizes": bool(classifier)}
@@ -254,13 +264,10 @@ def _load_weights(
         )
     if outlining.get():
         config.update(classifier or {})
-        return outline(
-            auto, config, options["dtype"], "quantization_config" in options, options["trust_remote_code"]
-        ), ()
-    if classifier is not None and "quantization_config" in options:
-        empty = outline(auto, config, options["dtype"], trusted=options["trust_remote_code"])
-        options["quantization_config"].llm_int8_skip_modules = head_layers(empty)
-    model, report = auto.from_pretrained(name, output_loading_info=True, **dequantising(config) | options)
+        return outline(auto, config, options["dtype"], quantised, options["trust_remote_code"]), ()
+    with nullcontext() if stored_quantisation(config) else loading_deferred():
+        model, report = auto.from_pretrained(name, output_loading_info=True, **dequantising(config) | options)
+    finish_loading(model)
     if dequantising(config):
         forget_conversions(model)
     scales = sorted(key for key in report["unexpected_keys"] if "weight_scale" in key)
@@ -269,8 +276,7 @@ def _load_weights(
         f"{name!r} has quantised weights, whose scales ({', '.join(scales[:1])}) transformers did not apply. "
         "Use the model's bf16 version.",
     )
-    renewed = renew_misfits(model) if classifier and "quantization_config" in options else []
-    untrained = sorted({*report["missing_keys"], *renewed, *(entry[0] for entry in report["mismatched_keys"])})
+    untrained = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     require(
         classifier is not None or not untrained,
         f"{name!r} lacks weights that a language model needs ({', '.join(untrained[:3])}). "

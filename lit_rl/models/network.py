@@ -31,6 +31,8 @@ class Network(nn.Module):
         self.source, self.fingerprint = loaded.source, loaded.fingerprint
         self.whole, self.new_embeddings = loaded.whole, loaded.new_embeddings
         self.frozen_dtype, self.sharded = dtype, False
+        self.gathered_dtype: torch.dtype | None = None  # of a sharded model's linear layers, if it is a narrow one
+        self.is_sampling = False
         layers = [layer for layer in self.modules() if isinstance(layer, GradientCheckpointingLayer)]
         require(
             layers or self.core.supports_gradient_checkpointing or not activation_checkpointing,
@@ -70,18 +72,36 @@ class Network(nn.Module):
         """Whether a pass skips padding, so that nothing is gained by dividing a batch by length."""
         return False
 
+    @property
+    def narrow_dtype(self) -> torch.dtype | None:
+        """The type in which it must compute, because some of its weights have it."""
+        return self.gathered_dtype or (None if self.frozen_dtype == torch.float32 else self.frozen_dtype)
+
+    def beside(self, other: "Network") -> Self:
+        """On the other's device. Any move reads the weights, so none is made in vain."""
+        return self if self.device == other.device else self.to(other.device)
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    def prepare_to_shard(self) -> None:
-        require(layer_stacks(self), f"{type(self.core).__name__} has no list of layers to shard. Use strategy='ddp'.")
+    def check_sharded(self) -> None:
+        """Refuse a model that cannot work now that it is sharded. All ranks call it, and may make passes."""
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Many small passes follow, for which a sharded model stays gathered if it can."""
+        self.is_sampling = True
+        try:
+            yield
+        finally:
+            self.is_sampling = False
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
         """Surrounds every pass. It chooses the attention kernels, and lets fp32 layers work beside narrower ones."""
         kind = self.device.type
-        mixed = self.frozen_dtype != torch.float32 and not torch.is_autocast_enabled(kind)
-        casting = torch.autocast(kind, self.frozen_dtype, cache_enabled=False) if mixed else nullcontext()
+        mixed = self.narrow_dtype is not None and not torch.is_autocast_enabled(kind)
+        casting = torch.autocast(kind, self.narrow_dtype, cache_enabled=False) if mixed else nullcontext()
         with sdpa_kernel(ATTENTION_KERNELS), casting:
             yield
 

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from lit_rl.errors import require
+from lit_rl.models.deferred import Deferred, defer_to
 from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, token_stats
 from lit_rl.models.kernels import fp32_outputs
 from lit_rl.models.language_model import LanguageModel
@@ -74,15 +75,20 @@ class Policy(LanguageModel):
     def width(self) -> int:
         return self.core.get_output_embeddings().weight.shape[1]
 
-    def prepare_to_shard(self) -> None:
-        super().prepare_to_shard()
+    def check_sharded(self) -> None:
         require(
             self.shortcuts.linear_head or self.shortcuts.head_alone,
             f"The output head of {type(self.core).__name__} cannot run without its layers. Use strategy='ddp'.",
         )
 
-    def frozen_copy(self) -> "Policy":
-        """This policy as it is now. Whatever does not train is shared, so a LoRA policy's copy is small."""
+    def frozen_copy(self, deferred: bool = False) -> "Policy":
+        """This policy as it is now. Whatever does not train is shared, so a LoRA policy's copy is small.
+
+        If `deferred`, each of the two copies the present weights only when it uses them.
+        """
+        for p in self.parameters() if deferred else ():
+            if p.requires_grad and p.is_cpu and not isinstance(p, Deferred):
+                defer_to(p, p.data)
         frozen = [p for p in self.parameters() if not p.requires_grad]
         clone = sharing_copy(self, own=self.parameters(), same=[self.lost, *frozen]).requires_grad_(False)
         set_precision(clone.core, self.frozen_dtype)

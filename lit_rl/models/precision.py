@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_rl.errors import require
 from lit_rl.internals import fp32_patterns
+from lit_rl.models.deferred import recast
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
@@ -30,7 +31,7 @@ def set_precision(model: Any, frozen: torch.dtype) -> None:
     kept = kept_in_fp32(model, frozen)
     for name, parameter in floats.items():
         low = not parameter.requires_grad and parameter.ndim > 1 and name not in kept
-        parameter.data = parameter.data.to(frozen if low else torch.float32)
+        recast(parameter, frozen if low else torch.float32)
 
 
 def exempt_from_autocast(model: Any) -> None:

@@ -47,7 +47,7 @@ def fault(model: LanguageModel, fast: Callable[[], Tensor], plain: Callable[[], 
             reason = str(refusal).strip().partition("\n")[0].rstrip(".")
             foreseen = reason and isinstance(refusal, NotImplementedError)
             return reason if foreseen else f"a trial raised {type(refusal).__name__}: {reason}"
-    tolerance = 1e-3 if model.frozen_dtype == torch.float32 else 5e-2
+    tolerance = 5e-2 if model.narrow_dtype else 1e-3
     return None if error <= tolerance else f"its results were {error:.1%} away from those of a plain pass"
 
 

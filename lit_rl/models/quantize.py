@@ -2,14 +2,18 @@
 
 import importlib.util
 import logging
-import os
 import sys
+from functools import cache, partial
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoHfQuantizer
 
 from lit_rl.errors import require
+from lit_rl.models.deferred import Deferred, DeferredParameter, listing, settle, stored
 
 
 def import_bitsandbytes() -> None:
@@ -31,23 +35,90 @@ def import_bitsandbytes() -> None:
             sys.modules["kernels"] = kernels
 
 
-def nf4_options(dtype: torch.dtype) -> dict[str, Any]:
-    """The arguments of `from_pretrained` for 4-bit weights."""
+def require_bitsandbytes() -> None:
     require(
         importlib.util.find_spec("bitsandbytes"),
         "quantize='nf4' needs bitsandbytes. Install lit_rl's `quantize` extra: pip install '.[quantize]'.",
     )
+
+
+def to_nf4(model: Any, dtype: torch.dtype, skipped: list[str] | None) -> None:
+    """Give the model 4-bit layers, as transformers would. Each weight is quantised at its first use."""
     config = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=skipped,
     )
-    # A CPU takes a minute for each billion weights. Each rank borrows a GPU of its own, so that none runs out.
-    rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
-    device = f"cuda:{rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
-    return {"quantization_config": config, "device_map": {"": device}}
+    before = dict(model.named_modules())
+    model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
+    model.hf_quantizer.preprocess_model(model, device_map=None)
+    for name, layer in model.named_modules():
+        if layer is not (plain := before[name]):
+            layer.bias, weight = plain.bias, layer.weight
+            settings = {key: value for key, value in vars(weight).items() if key != "quant_state"}
+            packed = torch.zeros((), dtype=torch.uint8).expand((weight.numel() + 1) // 2, 1)
+            layer.weight = weight = nn.Parameter(packed, requires_grad=False)
+            vars(weight).update(settings, bnb_quantized=True, read=partial(_quantised, plain, settings))
+            weight.__class__ = _deferred_nf4()
+    model.hf_quantizer.postprocess_model(model)
+
+
+def _quantised(plain: Any, settings: dict[str, Any]) -> Tensor:
+    """A CPU takes a minute for each billion weights, so it borrows the current GPU. In a Trainer, that is its own."""
+    from bitsandbytes.nn import Params4bit
+
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+        values = stored(plain.weight).to(plain.weight.dtype)
+        values = values.T if isinstance(plain, Conv1D) else values
+        return Params4bit(values, requires_grad=False, **settings | {"module": None}).to(device).to("cpu")
+
+
+@cache
+def _deferred_nf4() -> type:
+    import bitsandbytes as bnb
+
+    class Params4bit(DeferredParameter, bnb.nn.Params4bit):  # peft knows a 4-bit weight by this name.
+        def fill(self) -> None:
+            done: Any = self.read()
+            settle(self, done.data)
+            self.__class__ = bnb.nn.Params4bit  # type: ignore[assignment]
+            self.quant_state = self.module.quant_state = done.quant_state  # type: ignore[union-attr]
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "quant_state":
+                raise AttributeError(name)
+            if listing.get():
+                return None
+            self.fill()
+            return self.quant_state
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            self.fill()
+            return self.__deepcopy__(memo)
+
+    return Params4bit
+
+
+def is_quantised(layer: nn.Module) -> bool:
+    return hasattr(layer, "quant_state")
+
+
+def packed_weight(layer: Any) -> tuple[Tensor, Any]:
+    """A 4-bit layer's bytes and their scales. A deferred weight stays so."""
+    weight: Any = layer.weight.read() if isinstance(layer.weight, Deferred) else layer.weight
+    return weight.data, weight.quant_state
+
+
+def stored_quantisation(config: Any) -> dict[str, Any]:
+    own = getattr(config, "quantization_config", None)
+    return own or getattr(config.get_text_config(decoder=True), "quantization_config", None) or {}
 
 
 def back_on_cpu(model: Any) -> Any:
-    """Where every module starts. Lightning moves it to the Trainer's device, which is not known yet."""
+    """Where every module starts. transformers puts a checkpoint that is already 4-bit on a GPU."""
     if model.device.type == "cuda":
         model.to("cpu")
         torch.cuda.empty_cache()
@@ -56,10 +127,8 @@ def back_on_cpu(model: Any) -> Any:
 
 def dequantising(config: Any) -> dict[str, Any]:
     """The arguments of `from_pretrained` that apply a checkpoint's scales. Its GPU kernels have no gradient."""
-    stored = getattr(config, "quantization_config", None)
-    stored = stored or getattr(config.get_text_config(decoder=True), "quantization_config", None) or {}
     kinds = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
-    kind = kinds.get(stored.get("quant_method", ""))
+    kind = kinds.get(stored_quantisation(config).get("quant_method", ""))
     return {"quantization_config": kind(dequantize=True)} if kind else {}
 
 
@@ -67,20 +136,6 @@ def head_layers(model: Any) -> list[str]:
     """What lies on top of a classifier's body. It may be new, and it trains, so it cannot be 4-bit."""
     body = model.base_model_prefix
     return [f"{body}.pooler", *(name for name, _ in model.named_children() if name != body)]
-
-
-def renew_misfits(model: Any) -> list[str]:
-    """Start afresh each plain layer that was given weights of another size, and return their names.
-
-    While it quantises, transformers 5.17 loads a saved head even if the model was asked for other outputs.
-    """
-    renewed = []
-    for name, layer in model.named_modules():
-        if type(layer) is torch.nn.Linear and len(layer.weight) != layer.out_features:
-            fresh = torch.nn.Linear(layer.in_features, layer.out_features, layer.bias is not None)
-            model.set_submodule(name, fresh.to(layer.weight))
-            renewed.append(f"{name}.weight")
-    return renewed
 
 
 def keep_gradients(model: Any) -> None:

@@ -56,11 +56,6 @@ class Reference(Policy):
         # The policy can sample one of its padding rows, for which this model may have no embedding.
         return super().forward(replace(rows, completion_ids=rows.completion_ids.clamp(max=self.vocabulary - 1)))
 
-    def prepare_to_shard(self) -> None:
-        super().prepare_to_shard()
-        quantised = any(hasattr(layer, "quant_state") for layer in self.modules())
-        require(not quantised, "A 4-bit teacher or reference cannot be sharded. Use strategy='ddp'.")
-
 
 def load_reference(
     source: Source | None, policy: Policy, tokenizer: Any, quantize: str | None = None, trust_remote_code: bool = False
@@ -85,7 +80,7 @@ def load_reference(
             f"The teacher or reference has another vocabulary than the policy: {difference}. KL compares the two "
             "token by token, so choose a model with the same tokenizer. Or train with SFT on that model's text.",
         )
-    return reference.to(policy.device)
+    return reference.beside(policy)
 
 
 def _difference(other: Any, reference: Reference, policy: Policy, tokenizer: Any) -> str | None:

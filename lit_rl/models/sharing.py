@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from lit_rl.models.deferred import twin
+from lit_rl.models.quantize import is_quantised
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -17,7 +20,6 @@ def sharing_copy(model: M, own: Iterable[nn.Parameter] = (), same: Iterable[obje
         same: Objects that both models hold. So do quantised layers, whose state lies outside their parameters.
     """
     apart = set(map(id, own))
-    shared = [p for p in model.parameters() if id(p) not in apart]
-    memo: dict[int, Any] = {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
-    memo |= {id(layer): layer for layer in model.modules() if hasattr(layer, "quant_state")}
+    memo: dict[int, Any] = {id(p): twin(p) for p in model.parameters() if id(p) not in apart}
+    memo |= {id(layer): layer for layer in model.modules() if is_quantised(layer)}
     return copy.deepcopy(model, memo | {id(each): each for each in same})

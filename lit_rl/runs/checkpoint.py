@@ -18,6 +18,7 @@ from torch import Tensor
 from lit_rl.errors import UsageError, require
 from lit_rl.misnamed import arguments_of
 from lit_rl.models.adapters import cover_experts_as_saved, is_adapted
+from lit_rl.models.deferred import load_deferred, unread_state
 from lit_rl.models.load import blank_model, load_tokenizer
 from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
@@ -37,7 +38,7 @@ def _trained(module: Module) -> set[str]:
 
 def reloadable_keys(module: Module) -> set[str]:
     """The frozen weights that come from the model's named source, and so need not be saved."""
-    keys = set(module.state_dict())
+    keys = set(unread_state(module))
     others = {key for key in keys if key.startswith(PREFIX)} if has_other_reference(module) else set()
     named = others if name_of(module.reference) else set()
     if module.network.source is None:
@@ -82,7 +83,7 @@ def restore_from_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
     untie_if_apart(network, saved, f"{module.network_argument}.")
     for adapted in filter(None, (network, module.reference if getattr(module.reference, "is_start", False) else None)):
         cover_experts_as_saved(adapted.model, saved)
-    live = module.state_dict()
+    live = unread_state(module)
     trained = _trained(module)
     _drop_idle_adapters(checkpoint, saved, live, trained)
     prefixes = (PREFIX, f"{module.network_argument}.") if entry["source"] else (PREFIX,)
@@ -190,5 +191,5 @@ def rebuild(cls: type[M], checkpoint: dict[str, Any], overrides: dict[str, Any],
     module = cls(**arguments | overrides)
     module.strict_loading = module.strict_loading and strict
     module.on_load_checkpoint(checkpoint)
-    module.load_state_dict(checkpoint["state_dict"])
+    load_deferred(module, checkpoint["state_dict"])
     return module

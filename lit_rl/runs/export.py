@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,15 +19,18 @@ from transformers.utils import cached_file
 
 from lit_rl.errors import UsageError, require
 from lit_rl.models.adapters import BASE_FOLDER, CHANGES_BASE, initialisation, is_adapted
+from lit_rl.models.deferred import Deferred, defer, unread_state
 from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
 from lit_rl.models.network import Network
 from lit_rl.models.precision import kept_in_fp32
+from lit_rl.models.quantize import is_quantised, packed_weight
 from lit_rl.models.scorer import Scorer, agree_on_padding
 from lit_rl.models.sharing import sharing_copy
 from lit_rl.runs.card import model_card
 from lit_rl.runs.folder import writing
 from lit_rl.runs.manifest import MANIFEST_FILE, describe, plain, read_manifest
 from lit_rl.runs.module import Module, trusts_code
+from lit_rl.runs.spool import move_to_file
 from lit_rl.runs.stored_reference import PREFIX, export_reference
 from lit_rl.runs.stored_start import generates
 from lit_rl.text.served import with_defaults
@@ -46,7 +50,7 @@ def token_config(model: Any) -> Any:
 def head_state(module: Module) -> dict[str, Tensor]:
     """Every tensor that is not part of the transformers model or its reference."""
     others = (f"{module.network_argument}.", PREFIX)
-    return {key: value for key, value in module.state_dict().items() if not key.startswith(others)}
+    return {key: value for key, value in unread_state(module).items() if not key.startswith(others)}
 
 
 def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | torch.dtype | None) -> None:
@@ -65,7 +69,7 @@ def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | 
         if adapter:
             _save_adapter(network, staging, folder, tokens)
         else:
-            model = _merged(module) if is_adapted(network.model) else network.model
+            model = _merged(module, staging) if is_adapted(network.model) else network.model
             _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens)
         framing = (module.codec if generates(module) else cast(Scorer, network).reading).framing
         with_defaults(module.tokenizer, framing).save_pretrained(staging)
@@ -100,9 +104,9 @@ def _move_into(staging: Path, folder: Path) -> None:
 def _save_model(model: Any, folder: Path, dtype: str | torch.dtype | None, tokens: Any) -> None:
     model, dtype = sharing_copy(model), resolve_dtype(dtype)
     kept = kept_in_fp32(model, dtype)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if name in kept else dtype)
+    floats = [(name, x) for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_floating_point()]
+    wanted = {x: torch.float32 if name in kept else dtype for name, x in floats}
+    move_to_file({x: kind for x, kind in wanted.items() if x.dtype != kind or isinstance(x, Deferred)}, folder)
     if model.can_generate():
         model.generation_config = tokens
     model.save_pretrained(folder)
@@ -125,8 +129,9 @@ def _with_other_parts(model: Any, module: Module, folder: Path) -> Any:
             f"The export needs the vision part of {name}, which cannot be read: {error}. Put that model back, and "
             "export again. Nothing that was trained has been changed."
         ) from error
+    model = sharing_copy(model)
     for part in ("get_decoder", "get_output_embeddings"):
-        getattr(whole, part)().load_state_dict(getattr(model, part)().state_dict(), assign=True)
+        getattr(whole, part)().load_state_dict(unread_state(getattr(model, part)()), assign=True)
     for config in (whole.config, whole.config.get_text_config(decoder=True)):
         config.tie_word_embeddings = model.config.tie_word_embeddings
     return whole
@@ -149,12 +154,13 @@ def _save_adapter(network: Network, staging: Path, destination: Path, tokens: An
                 f"{destination} is this adapter's base model. Export to another folder.",
             )
         adapted = any("lora_" in name for name, _ in model.get_input_embeddings().named_parameters())
-        model.save_pretrained(staging, save_embedding_layers=adapted or network.new_embeddings)
+        state = {name: x if isinstance(x, Deferred) else x.detach() for name, x in unread_state(model).items()}
+        model.save_pretrained(staging, state_dict=state, save_embedding_layers=adapted or network.new_embeddings)
     finally:
         vars(config).update(before)
 
 
-def _merged(module: Module) -> Any:
+def _merged(module: Module, near: Path) -> Any:
     """The adapter folded into fp32 weights. A 4-bit base is dequantised, since that is what it was fit to."""
     network = module.network
     if network.source is None:
@@ -168,16 +174,21 @@ def _merged(module: Module) -> Any:
         if classifier:
             agree_on_padding(merged, module.tokenizer)
     for name, layer in network.model.named_modules():
-        if getattr(getattr(layer, "weight", None), "quant_state", None) and not hasattr(layer, "base_layer"):
-            from bitsandbytes.functional import dequantize_4bit
-
-            weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float().cpu()
-            target = merged.get_submodule(name)
-            target.weight.data = weight.T.contiguous() if isinstance(target, Conv1D) else weight
+        if is_quantised(layer) and not is_quantised(target := merged.get_submodule(name)):
+            defer(target.weight, partial(_dequantised, layer, isinstance(target, Conv1D)))
     head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
     if head is not None and any(hasattr(layer, "base_layer") for layer in (head, embeddings)):
         # An adapter on one side of a tied pair must not leak into the other.
         head = getattr(head, "base_layer", head)
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         merged.config.tie_word_embeddings = False
+    # peft merges in place, and so in this file.
+    move_to_file({p: p.dtype for p in merged.parameters() if p.is_floating_point() and p.is_cpu}, near)
     return merged.merge_and_unload()
+
+
+def _dequantised(layer: Any, transposed: bool) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    weight = dequantize_4bit(*packed_weight(layer)).cpu()
+    return weight.T.contiguous() if transposed else weight

@@ -27,6 +27,7 @@ from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import alone, is_in_pass, is_sharded, on_first_rank, store
 from lit_rl.runs.resume import random_state, set_random_state
 from lit_rl.runs.saving import save, write
+from lit_rl.runs.spool import spooled
 
 MOST_COPIED = 2**27  # trained weights on one rank. With Adam's moments they take 1.5 GiB of host memory.
 MEETING_SECONDS = 10.0
@@ -46,8 +47,24 @@ class StepStart:
         if not self.moved and not self.updates_once:
             weights = [p for group in optimizer.param_groups for p in group["params"]]
             if sum(_local(p).numel() for p in weights) <= MOST_COPIED:
-                self.copies = [(p, _copy(p), _copy(optimizer.state.get(p, {}))) for p in weights]
+                self.copies = self._copied([(p, optimizer.state.get(p, {})) for p in weights])
         self.moved = self.is_moving = True
+
+    def _copied(self, live: list[tuple[Tensor, dict[str, Any]]]) -> list[tuple[Tensor, Tensor, dict[str, Any]]]:
+        """To the host. Sharded CPU ranks use a file, or they would hold nearly twice their share."""
+        tensors = [_local(x) for p, state in live for x in (p, *state.values()) if isinstance(x, Tensor)]
+        if is_sharded(self.trainer) and tensors[0].is_cpu:
+            copies = iter(spooled(tensors, self.trainer.default_root_dir))
+        else:
+            copies = (tensor.to("cpu", copy=True) for tensor in tensors)
+        return [
+            (
+                p,
+                next(copies),
+                {k: next(copies) if isinstance(x, Tensor) else copy.deepcopy(x) for k, x in state.items()},
+            )
+            for p, state in live
+        ]
 
     @property
     def is_lost(self) -> bool:
@@ -167,12 +184,6 @@ def _tell(trainer: Trainer, exception: BaseException, news: str) -> None:
 def _local(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _copy(item) for name, item in value.items()}
-    return _local(value).to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 @torch.inference_mode(False)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_rl.errors import require
 from lit_rl.internals import has_trainer
+from lit_rl.models import deferred
 from lit_rl.models.adapters import is_adapted, with_lora
 from lit_rl.models.load import blank_model
 from lit_rl.models.network import Network
@@ -83,7 +84,7 @@ def restore_reference(module: Module, stored: dict[str, Any] | None, saved: dict
                 "quantised beforehand. Pass it again as `teacher` or `reference`.",
             )
             untie_if_apart(restored, weights)
-            restored.load_state_dict(weights)
+            deferred.load_deferred(restored, weights)
 
 
 def export_reference(module: Module, manifest: dict[str, Any], folder: Path, destination: Path) -> None:
@@ -124,7 +125,7 @@ def _put_back(module: GenerativeModule, stored: dict[str, Any], folder: str) -> 
     if source is None:
         source = blank_model(folder, False, trusted)
         source = with_lora(source, stored["adapter"], ()) if stored["adapter"] else source
-    module.reference = Reference(source, module.policy, stored.get("quantize"), trusted).to(module.policy.device)
+    module.reference = Reference(source, module.policy, stored.get("quantize"), trusted).beside(module.policy)
     _has_fingerprint(module.reference, stored)
     return module.reference
 
@@ -141,9 +142,10 @@ def _has_fingerprint(reference: Policy, stored: dict[str, Any]) -> bool:
 
 
 def _has_weights(reference: Policy, weights: dict[str, Tensor]) -> bool:
-    live = reference.state_dict()
-    return live.keys() == weights.keys() and all(torch.equal(live[k], x.to(live[k])) for k, x in weights.items())
+    live = deferred.unread_state(reference)
+    pairs = ((deferred.stored(live[key]).to(live[key].dtype), saved) for key, saved in weights.items())
+    return live.keys() == weights.keys() and all(torch.equal(ours, saved.to(ours)) for ours, saved in pairs)
 
 
 def _shapes(network: Network) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in network.state_dict().items()}
+    return {key: value.shape for key, value in deferred.unread_state(network).items()}

@@ -94,7 +94,7 @@ class ExportedStart:
         )
         for name, weight in self.weights.items():
             own[name].data.copy_(weight)
-        return start.to(policy.device)
+        return start.beside(policy)
 
 
 def import_start(module: GenerativeModule, manifest: dict[str, Any], folder: Path) -> None:

@@ -98,7 +98,8 @@ class Sampler:
         before = self.slots, self.prefill_tokens, self.prepared_bytes
         while True:
             try:
-                completions = self._sample(prompts, sampling, seeds, guide, session)
+                with self.policy.sampling():
+                    completions = self._sample(prompts, sampling, seeds, guide, session)
                 break
             except torch.OutOfMemoryError:
                 session.weights = session.decoding = None

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
 from lit_rl.errors import UsageError, require
-from lit_rl.models.network import Network
+from lit_rl.models.network import Network, layer_stacks
 from lit_rl.runs.fsdp import FSDP2Strategy
 from lit_rl.types import Batch
 
@@ -77,8 +77,7 @@ def _check_strategy(trainer: Trainer, network: Network) -> None:
         strategy.__class__ = FSDP2Strategy  # The same settings, with the sharding that it leaves to its user.
     if isinstance(strategy, FSDP2Strategy):
         require(trainer.precision != "16-mixed", "fsdp2 has no gradient scaler. Use precision='bf16-mixed'.")
-        quantised = any(hasattr(layer, "quant_state") for layer in network.modules())
-        require(not quantised, "4-bit weights cannot be sharded. Use strategy='ddp', or leave `quantize` out.")
+        require(layer_stacks(network), f"{type(network.core).__name__} has no layers to shard. Use strategy='ddp'.")
         return
     require(
         isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy),

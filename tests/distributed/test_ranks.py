@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import lit_rl
+from benchmarks import sharding
 from lit_rl.runs.folder import read_metrics, read_rows
 from tests import tiny
 from tests.distributed import launching
@@ -21,6 +22,8 @@ PARALLEL = ["ddp", "fsdp2"]
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
+    sharding.write_model(folder / "bf16", layers=2, width=32, vocabulary=64)
+    sharding.write_model(folder / "wide", layers=8, width=256, vocabulary=64)
     for stage in ("start", "resume"):
         command, fresh = ["tests.distributed.worker", stage], stage == "resume"
         launching.run([command], folder, fresh=fresh)
@@ -63,6 +66,35 @@ def test_a_sharded_runs_checkpoint_and_export_open_in_one_process(runs, case):
     assert_close(lit_rl.load(folder).state_dict(), weights(folder), atol=0, rtol=0)
     exported = lit_rl.load(folder / "export").state_dict()
     assert_close(exported, {name: weights(folder)[name] for name in exported}, atol=0, rtol=0)
+
+
+@pytest.fixture(params=[0, 1])
+def sharded(runs, request):
+    return torch.load(runs / f"sharded{request.param}.pt")
+
+
+def test_a_ranks_private_memory_stays_near_its_share(sharded):
+    peaks = sharded["memory"]
+    assert max(peaks["steps and save"], peaks["resume"]) < sharding.LIMIT * peaks["share"]
+    assert max(peaks["load"], peaks["export"]) < 0.3 * peaks["share"]  # The policy alone would be 0.4.
+
+
+def test_sampling_gathers_once_and_matrices_travel_in_the_compute_type(sharded):
+    short, long = sharded["gathers"]
+    assert short == long
+    narrow, wide = (sum(size for kind, size in long if kind == wanted) for wanted in (torch.bfloat16, torch.float32))
+    assert narrow > 2 * wide
+    assert_close(*sharded["mixed"], atol=1e-6, rtol=1e-5)
+
+
+def test_a_lora_base_is_held_once_and_the_module_works_afterwards(sharded):
+    assert sharded["base"] == (28, 14)
+    responses, gradient = sharded["afterwards"]
+    assert len(responses) == 1 and gradient > 0
+
+
+def test_running_out_of_memory_in_sharded_sampling_reaches_all_ranks_and_is_saved(sharded):
+    assert "Out of memory in the sample phase" in sharded["no room"] and "Step 1 is saved" in sharded["no room"]
 
 
 @pytest.fixture(params=[(strategy, rank) for strategy in PARALLEL for rank in (0, 1)], ids=str)

@@ -1,20 +1,26 @@
 """Runs many scenarios in one launch, since starting a process costs more than any of them."""
 
 import os
+import shutil
 import signal
 import sys
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
+from benchmarks import sharding
 from lit_rl import GRPO, PPO, SFT, Sampling
 from lit_rl.callbacks import MetricsLogger, SafeCheckpoint, SampleLogger
 from lit_rl.datamodules import TextDataModule
+from lit_rl.errors import UsageError
+from lit_rl.runs import stacks
 from tests import tiny
 from tests.engines.on_ranks import shared_servers
 from tests.rollouts.games import EPISODES
@@ -40,17 +46,29 @@ CASES = {
     "ILQL": ("ILQL", "gpt2", {"target_interval": 2}),
     "RewardModel": ("RewardModel", "bert", {}),
     "AdamW": ("SFT", "llama", {"optimizer": None, "lr": 1e-2}),
+    "QLoRA": ("DPO", "llama", {"source": "bf16", "lora": {"r": 2}, "quantize": "nf4"}),
 }
+LAYER_BY_LAYER = ("GRPO", "RLOO", "agent")  # The others' layers stay gathered while they sample.
+ROOM = stacks.CPU_ROOM
 
 
 def trainer(steps, strategy="ddp", **settings):
     return tiny.trainer(steps, accelerator="cpu", devices=WORLD, strategy=strategy if WORLD > 1 else "auto", **settings)
 
 
+class Fork(L.Callback):
+    """Copies the run as it is after three steps, which spares a run that stops there."""
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3 and RANK == 0:
+            shutil.copytree(trainer.default_root_dir, trainer.default_root_dir.removesuffix("whole") + "resumed")
+
+
 def train(case, strategy, name, steps, resume=False):
     """Five rows in batches of four: every other batch ends an epoch, and leaves a second rank with nothing."""
     L.seed_everything(1, verbose=False)
     algorithm, family, settings = CASES[case]
+    stacks.CPU_ROOM = 0 if case in LAYER_BY_LAYER else ROOM
     defaults = {
         "optimizer": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.5),
         "scheduler": lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
@@ -58,7 +76,7 @@ def train(case, strategy, name, steps, resume=False):
     module = tiny.module(algorithm, family, **defaults | settings)
     rows, folder = tiny.rows_for(module), Path(f"{case}-{strategy}-{name}")
     rows = [row | {"label": i != 4} for i, row in enumerate(rows)] if module.view == "labelled" else rows
-    callbacks = [SafeCheckpoint(), MetricsLogger(), SampleLogger(show=0)]
+    callbacks = [SafeCheckpoint(3), MetricsLogger(), SampleLogger(show=0), *[Fork()] * (name == "whole" and WORLD > 1)]
     options = {"gradient_clip_val": 1.0, "default_root_dir": folder, "check_val_every_n_epoch": None}
     runner = trainer(steps, strategy, callbacks=callbacks, val_check_interval=3, **options)
     data = TextDataModule(rows[:5], rows[2:], batch_size=4 // WORLD)
@@ -154,6 +172,56 @@ def faults(strategy):
     }
 
 
+def sharded_only():
+    def fit(module, strategy="fsdp2", steps=1, **settings):
+        runner = trainer(steps, strategy, **settings)
+        runner.fit(module, TextDataModule(tiny.rows_for(module), batch_size=2))
+        return module
+
+    def gathers(tokens):
+        """The types in which a step gathers, and how often."""
+        module = tiny.module("GRPO", "llama", group_size=2, sampling=Sampling(tokens, min_new_tokens=tokens))
+        with mock.patch.object(
+            DefaultAllGather, "__call__", autospec=True, side_effect=DefaultAllGather.__call__
+        ) as spy:
+            fit(module, precision="bf16-mixed")
+        return [(call.kwargs["output_tensor"].dtype, len(call.kwargs["output_tensor"])) for call in spy.call_args_list]
+
+    def mixed(strategy):
+        module = tiny.module("SFT", "gpt2", optimizer=tiny.sgd())
+        return fit(module, strategy, precision="bf16-mixed").state_dict()
+
+    class Holdings(L.Callback):
+        def on_train_end(self, trainer, module):
+            base = [p for name, p in module.named_parameters() if "base_layer" in name]
+            self.held = len(base), len({p.to_local().data_ptr() for p in base})
+
+    def out_of_memory_in_sampling():
+        def fail(*_):
+            if RANK == 1 and module.global_step == 1:
+                raise torch.OutOfMemoryError("no room")
+
+        module = tiny.module("RLOO", "llama")
+        module.policy.core.model.layers[0].mlp.register_forward_hook(fail)
+        try:
+            with mock.patch.object(stacks, "CPU_ROOM", 0):
+                fit(module, steps=2, callbacks=[SafeCheckpoint()], default_root_dir="no-room")
+        except UsageError as error:
+            return str(error)
+
+    adapted = fit(tiny.module("DPO", source="bf16", lora={"r": 2}), callbacks=[holdings := Holdings()])
+    with mock.patch.object(stacks, "CPU_ROOM", 0):
+        memory = sharding.measure(Path("wide"), Path("wide-run"), WORLD)
+    return {
+        "gathers": (gathers(2), gathers(6)),
+        "mixed": (mixed("fsdp2"), mixed("ddp")),
+        "base": holdings.held,
+        "afterwards": (adapted.generate(["a"], temperature=0), fit(adapted, "ddp").latest_metrics["train/grad_norm"]),
+        "no room": out_of_memory_in_sampling(),
+        "memory": memory,
+    }
+
+
 def stock_strategies():
     outcomes = []
     for strategy in (ModelParallelStrategy(), ModelParallelStrategy(2, 1)):
@@ -172,8 +240,12 @@ if __name__ == "__main__":
             print(strategy, case, flush=True)
             if sys.argv[1] == "start":
                 train(case, strategy, "whole", 6)
-                train(case, strategy, "resumed", 3)
+                if WORLD == 1:
+                    train(case, strategy, "resumed", 3)
             else:
                 train(case, strategy, "resumed", 6, resume=True)
+    stacks.CPU_ROOM = ROOM
+    if sys.argv[1] == "start" and WORLD > 1:
+        torch.save(sharded_only(), f"sharded{RANK}.pt")
     if sys.argv[1] == "resume" and WORLD > 1:
         torch.save({s: faults(s) for s in strategies} | {"stock": stock_strategies()}, f"faults{RANK}.pt")

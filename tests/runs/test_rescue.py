@@ -37,7 +37,7 @@ class Failing(L.Callback):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "call", "error"), [("REINFORCE", 3, torch.OutOfMemoryError()), ("PPO", 6, OSError("disk"))]
+    ("algorithm", "call", "error"), [("REINFORCE", 3, UsageError("no room")), ("PPO", 6, OSError("disk"))]
 )
 def test_a_step_under_way_is_undone(algorithm, call, error):
     """REINFORCE has already moved its baseline, and PPO has made the first of its two updates."""
