@@ -13,7 +13,6 @@ import time
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -37,14 +36,12 @@ class _Shared:
         threading.Thread(target=self.loop.run_forever, name="lit_rl event loop", daemon=True).start()
 
 
-@cache
-def _shared_by(process: int) -> _Shared:
-    """One for each process, as a forked one does not inherit the thread."""
-    return _Shared()
+_SHARED: dict[int, _Shared] = {}  # One for each process, as a forked one does not inherit the thread.
 
 
 def _shared() -> _Shared:
-    return _shared_by(os.getpid())
+    """Threads that are the first to ask at the same moment all get the same one, which `cache` does not promise."""
+    return _SHARED.get(os.getpid()) or _SHARED.setdefault(os.getpid(), _Shared())
 
 
 def share_device() -> None:
