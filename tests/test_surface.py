@@ -115,7 +115,7 @@ PLAIN_STEP = """
 import sys
 from tests import tiny
 tiny.fit(tiny.module("GRPO"))
-print([name for name in sys.modules if name.startswith("lit_rl") and "engine" in name])
+print([name for name in sys.modules if name.startswith("lit_rl") and ("engine" in name or "agents" in name)])
 """
 
 

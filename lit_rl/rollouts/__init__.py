@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from lit_rl.lazy import on_first_use
 
 if TYPE_CHECKING:
+    from lit_rl.rollouts.agents.endpoint import Endpoint as Endpoint
     from lit_rl.rollouts.engine import Engine as Engine
     from lit_rl.rollouts.engine import Reply as Reply
     from lit_rl.rollouts.engine import Request as Request

@@ -24,6 +24,7 @@ FILES_PER_CALL = 16  # A call that starts a program has six or more open for a m
 PROCESSES_PER_CORE = 4
 WATCH, SPINNING = 1.0, 0.01  # A call that was left behind is watched for so many seconds, for this share of a core.
 KILLABLE = 'With plain_calls="processes", a plain call that takes longer than tool_timeout is killed.'
+AGENT_MEND = "Have the agent run what may never end in a process that it can kill, or raise tool_timeout."
 
 
 class Lost(Exception):
@@ -48,7 +49,7 @@ class Crew:
         self.most_processes = rules.max_concurrent or min(calls_at_once(), PROCESSES_PER_CORE * (os.cpu_count() or 1))
         self.one_at_a_time, self.room = asyncio.Lock(), asyncio.Semaphore(rules.max_concurrent or calls_at_once())
         self.room_in_processes = asyncio.Semaphore(self.most_processes)
-        self.processes = Processes(rules)
+        self.processes, self.mend = Processes(rules), AGENT_MEND if rules.agent else KILLABLE
         self.workers: list[Worker] = []
         self.stragglers: list[tuple[str, Thread]] = []  # threads that were left behind with a call
         user_code.share_device()
@@ -94,7 +95,7 @@ class Crew:
         for (name, thread), used in zip(self.stragglers, before, strict=True):
             thread.join(max(end - time.monotonic(), 0))
             if _cpu_seconds(thread) - used > SPINNING * WATCH:
-                raise RewardError(f"The call of {name} has timed out, and still computes on its thread. {KILLABLE}")
+                raise RewardError(f"The call of {name} has timed out, and still computes on its thread. {self.mend}")
 
     def close(self) -> None:
         self.processes.close()

@@ -15,7 +15,7 @@ from queue import Empty
 from typing import Any
 
 from lit_rl.errors import RewardError
-from lit_rl.rollouts.calls import KILLABLE, Crew
+from lit_rl.rollouts.calls import Crew
 from lit_rl.sampling.streams import Ask, Sampled, Stream
 from lit_rl.user_code import give_up_blocked_loop, start
 
@@ -109,7 +109,7 @@ class Desk:
                 self._blocked = True
                 raise RewardError(
                     "An async tool, environment or agent has timed out, and blocks the event loop, so it cannot be "
-                    f"stopped. Have it await what takes long, or make it a plain function. {KILLABLE}"
+                    f"stopped. Have it await what takes long, or make it a plain function. {self.crew.mend}"
                 ) from None
             if self._loop:  # Calls may have begun to overlap since the last episode asked.
                 self._loop.call_soon_threadsafe(self._hand_over)

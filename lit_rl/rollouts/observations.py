@@ -1,7 +1,5 @@
 """Makes what a world says fit to be read: of a bounded length, and with no control tokens."""
 
-from typing import Any
-
 from lit_rl.rollouts.environments import Outcome
 from lit_rl.text.codec import Codec
 
@@ -26,12 +24,3 @@ def shorten(outcome: Outcome, codec: Codec, limit: int | None, budget: int) -> N
 
     said = outcome.observation
     outcome.observation = short(said) if isinstance(said, str) else [m | {"content": short(m["content"])} for m in said]
-
-
-def literal(added: Any, codec: Codec) -> Any:
-    """What `reset` returned, marked so that no text in it becomes a control token."""
-    if isinstance(added, list):
-        return [literal(part, codec) for part in added]
-    if isinstance(added, dict):
-        return {key: literal(value, codec) for key, value in added.items()}
-    return codec.literal(added) if isinstance(added, str) else added

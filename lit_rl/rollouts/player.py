@@ -17,7 +17,7 @@ from lit_rl.rollouts.collector import Collector, Seed
 from lit_rl.rollouts.desk import Desk
 from lit_rl.rollouts.environments import World
 from lit_rl.rollouts.episodes import Episode, extended, is_blank
-from lit_rl.rollouts.observations import literal, shorten
+from lit_rl.rollouts.observations import shorten
 from lit_rl.rollouts.refusals import check_chat
 from lit_rl.rollouts.rules import ENVIRONMENT, Rules
 from lit_rl.sampling import Sampling
@@ -96,7 +96,7 @@ class Player(Collector):
                 f"in another column, say which, as in columns={{'prompt': {unread[0]!r}}}."
             )
         if prompt != episode.prompt or episode.schemas != self.rules.tools.schemas:
-            episode.marked_prompt = extended(episode.prompt, literal(added, self.codec), bool(episode.schemas))
+            episode.marked_prompt = extended(episode.prompt, self.codec.literal(added), bool(episode.schemas))
             episode.prompt = prompt
             episode.prompt_ids = self.codec.prompt_ids(episode.marked_prompt, episode.template_columns)
         left = episode.budget if self.context is None else self.context - len(episode.prompt_ids)

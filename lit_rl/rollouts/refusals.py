@@ -41,6 +41,10 @@ def make_rules(
     declined += (AGENT,) * (agent is False)
     if agent:
         _check_agent(agent, alone=factory in (None, {}) and not tools)
+        require(
+            plain_calls == "serial" and max_observation_tokens is None,
+            "An `agent` runs its own tools, so plain_calls and max_observation_tokens do not apply. Remove them.",
+        )
     elif factory in (None, {}) and not tools:
         require(
             max_episode_tokens is None, "max_episode_tokens needs an `environment`, `tools` or an `agent`. Remove it."

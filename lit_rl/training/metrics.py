@@ -13,8 +13,8 @@ from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rewards.rules import FinalAnswer
 from lit_rl.types import Rollout, Sample
 
-AVERAGED = ("reward", "kl", "length", "finished", "nll", "tool_calls", "tool_errors", "failed", "cut_observations")
-AVERAGED += ("sequences", "divided")
+OF_EPISODES = ("tool_calls", "tool_errors", "failed", "cut_observations", "sequences", "divided")
+AVERAGED = ("reward", "kl", "length", "finished", "nll", *OF_EPISODES)
 
 SOURCE = "train_source"  # the column that names a row's source in mixed training data
 PASS_MARK = 1 - 1e-6  # A score that is itself a sum may fall short of 1 by rounding.

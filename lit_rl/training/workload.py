@@ -78,7 +78,7 @@ def _sampled(
     kinds += [(module.eval_samples, needs.eval_sampling)] * (evaluates and (findings.evaluates or not kinds))
     count, sampling = max(kinds, key=lambda kind: kind[0] * kind[1].max_new_tokens)
     prompt, rules = max(findings.longest_prompt, 1), module.source.rules
-    reply = needs.episode_tokens or rules.max_turns * int(sampling.limits(torch.tensor(prompt)))
+    reply = rules.max_tokens or rules.max_turns * int(sampling.limits(torch.tensor(prompt)))
     if needs.context and needs.overflows(prompt, reply):
         reply = max(needs.context - prompt, 1)
     return Sequences(rows * count, prompt, reply, 1 if rules.interactive else count)

@@ -25,7 +25,7 @@ def events(call: Call) -> Iterator[str]:
     if message["content"] is not None:
         deltas.append({"content": message["content"]})
     deltas += [{"tool_calls": [{"index": i} | made]} for i, made in enumerate(message.get("tool_calls", ()))]
-    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices: list[dict[str, Any]] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
     choices.append({"index": 0, "delta": {}, "finish_reason": _finish_reason(call)})
     chunks = [header | {"choices": [choice]} for choice in choices]
     if call.request.with_usage:

@@ -120,7 +120,7 @@ def template_columns(codec: Codec, request: ChatRequest, columns: dict[str, Any]
 def as_template_reads(codec: Codec, messages: list[Message], framing: dict[str, Any]) -> list[Message]:
     """One message for each, in which all that the agent wrote stays text."""
     knows_developer = "developer" in codec.framing.template(codec.tokenizer, framing).text
-    names, result = {}, []
+    names, result = dict[str | None, str](), []
     for message in map(_with_thought_apart, messages):
         names |= {call.get("id"): call["function"]["name"] for call in message.get("tool_calls", ())}
         if message["role"] == "tool" and message.get("tool_call_id") in names:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 
+import openai
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from lit_rl.models.splitting import one_sequence_per_row
 from tests import tiny
 from tests.engines.test_episodes import Scripted
 from tests.rollouts import games
-from tests.rollouts.agents.scripted import TOKENIZER, async_client, chat, play, said, user, whole_text
+from tests.rollouts.agents.scripted import TOKENIZER, async_client, chat, client, play, said, user, whole_text
 
 ROWS = [[user("one")], [user("the second")]]
 SAMPLING = Sampling(5, temperature=0.7, stop=list(range(30, 50)))
@@ -182,6 +183,34 @@ def test_time_spent_waiting_for_the_sampler_is_not_the_agents():
     assert tiny.fit(trained, ROWS, batch_size=1)["failed"] == [0]
 
 
+def test_a_reply_that_its_client_gave_up_on_is_not_trained():
+    given_up = threading.Event()
+
+    def agent(endpoint):
+        with pytest.raises(openai.APITimeoutError):
+            client(endpoint).with_options(timeout=0.2, max_retries=0).chat.completions.create(
+                model=endpoint.model, messages=[user("slow")]
+            )
+        chat(endpoint)(messages=[user("quick")])
+        given_up.set()
+        return len(said(chat(endpoint)(messages=[user("quick")]))["content"])
+
+    engine = Scripted(lambda request: "slow" in TOKENIZER.decode(request.prompt) and given_up.wait(20))
+    history = tiny.fit(module("REINFORCE", agent=agent, engine=engine, sampling=Sampling(1), group_size=1), ROWS, 1, 1)
+    assert [turn["sent"] for turn in history.samples[0][0]["turns"]] == [[user("quick")]] * 2
+
+
+@pytest.mark.parametrize("agent", [game, forgetful])
+def test_a_rollout_that_is_interrupted_closes_its_endpoint(agent):
+    class Interrupted(lit_rl.GRPO):
+        def sample(self, *_):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        module(Interrupted, agent=agent).rollout(ROWS)
+    assert "lit_rl endpoint" not in [thread.name for thread in threading.enumerate()]
+
+
 @pytest.mark.parametrize("steps", [1, 9])
 def test_if_most_agents_fail_the_run_saves_and_stops_with_a_traceback(steps, tmp_path):
     trained = module(agent=lambda endpoint: 1 / 0)
@@ -223,7 +252,11 @@ def test_a_loaded_model_asks_for_its_agent_again(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"agent": lambda: 1}, "first argument is the endpoint"), ({"agent": game, "environment": Game}, "its own tools")],
+    [
+        ({"agent": lambda: 1}, "first argument is the endpoint"),
+        ({"agent": game, "environment": Game}, "its own tools"),
+        ({"agent": game, "plain_calls": "threads"}, "do not apply"),
+    ],
 )
 def test_settings_that_cannot_work_are_refused(settings, cause):
     with pytest.raises(UsageError, match=cause):
