@@ -78,7 +78,7 @@ def cancel_started_by(thread: int) -> None:
 def give_up_blocked_loop() -> bool:
     """Whether a coroutine has held the event loop far beyond its time-out. If so, later work gets a new loop."""
     if blocked := time.monotonic() > _shared().due:
-        _shared_by.cache_clear()
+        _SHARED.pop(os.getpid(), None)
     return blocked
 
 

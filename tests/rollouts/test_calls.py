@@ -126,7 +126,7 @@ def test_only_a_calls_own_time_counts(monkeypatch):
 
     assert results(slow, tool_timeout=20) == [str({"error": "TimeoutError: no result within 20 seconds"})]
     monkeypatch.undo()
-    user_code._shared_by.cache_clear()  # Its timers went by the false clock.
+    user_code._SHARED.clear()  # Its timers went by the false clock.
 
 
 @pytest.mark.parametrize("kind", ["serial", "threads", "processes", "lag"])
