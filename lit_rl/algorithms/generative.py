@@ -15,16 +15,16 @@ from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.prompts import Row, split_row, tokenise
 from lit_rl.rollouts.refusals import check_agent_worked
-from lit_rl.rollouts.rules import Rules
 from lit_rl.runs.fsdp import will_shard
 from lit_rl.runs.manifest import inherited
 from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.responses import Guide
-from lit_rl.sampling.streams import only_calls_the_sampler
+from lit_rl.sampling.turn_stream import only_calls_the_sampler
 from lit_rl.text.codec import Codec
 from lit_rl.text.own_templates import read_template
 from lit_rl.text.served import without_header

@@ -17,7 +17,7 @@ from lit_rl.rollouts.engine import Engine, Reply, Request, Weights
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops, token_limits
 from lit_rl.sampling.responses import Guide
-from lit_rl.sampling.streams import Ask, Stream
+from lit_rl.sampling.turn_stream import Ask, Stream
 from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows, padded
 

@@ -9,7 +9,7 @@ import torch
 from lit_rl.engines.retrying import Call, Caller
 from lit_rl.errors import UsageError
 from lit_rl.rollouts.engine import Reply
-from lit_rl.sampling.streams import Ask, Sampled, Stream
+from lit_rl.sampling.turn_stream import Ask, Sampled, Stream
 
 
 class RequestStream(Stream):

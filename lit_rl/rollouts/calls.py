@@ -15,8 +15,8 @@ from typing import Any
 from lit_rl import user_code
 from lit_rl.errors import RewardError, UsageError
 from lit_rl.rollouts import main_thread
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.processes import Died, Process, Processes
-from lit_rl.rollouts.rules import Rules
 from lit_rl.rollouts.stage import TOOL, Draws, Stage, Stock
 from lit_rl.user_code import Overdue, Timed, Worker, is_async
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from lit_rl.errors import RewardError
 from lit_rl.rollouts.calls import Crew
-from lit_rl.sampling.streams import Ask, Sampled, Stream
+from lit_rl.sampling.turn_stream import Ask, Sampled, Stream
 from lit_rl.user_code import give_up_blocked_loop, start
 
 GLANCE = 0.05  # seconds between two looks at whether the event loop is blocked, or the run is stopping

@@ -12,7 +12,7 @@ from typing import Any
 from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.calling import checked_score
 from lit_rl.rollouts.calls import Caller, Lost
-from lit_rl.rollouts.rules import Rules
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.stage import TOOL, Stock
 from lit_rl.rollouts.tools import as_text, problem_with_call
 from lit_rl.text.messages import Message

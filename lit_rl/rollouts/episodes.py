@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_rl.rollouts.environments import Outcome, World
 from lit_rl.sampling.constraints import Stops
-from lit_rl.sampling.streams import Sampled
+from lit_rl.sampling.turn_stream import Sampled
 from lit_rl.terminal import as_text
 from lit_rl.text.messages import Message
 from lit_rl.text.replies import CLOSE, OPEN, ParsedReply, read_reply

@@ -16,13 +16,13 @@ from lit_rl.rollouts.calls import Crew
 from lit_rl.rollouts.collector import Collector, Seed
 from lit_rl.rollouts.desk import Desk
 from lit_rl.rollouts.environments import World
+from lit_rl.rollouts.episode_rules import ENVIRONMENT, Rules
 from lit_rl.rollouts.episodes import Episode, extended, is_blank
 from lit_rl.rollouts.observations import shorten
 from lit_rl.rollouts.refusals import check_chat
-from lit_rl.rollouts.rules import ENVIRONMENT, Rules
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
-from lit_rl.sampling.streams import Ask, BatchStream, Stream
+from lit_rl.sampling.turn_stream import Ask, BatchStream, Stream
 from lit_rl.types import Prompts, Rollout
 from lit_rl.user_code import keywords_of
 

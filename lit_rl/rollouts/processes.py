@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from lit_rl.rollouts.rules import Rules
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.stage import Draws, Stage
 from lit_rl.user_code import GRACE, carried, within
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from lit_rl.errors import RewardError, UsageError, require, require_at_least, require_choice, require_positive
-from lit_rl.rollouts.rules import AGENT, Factory, PlainCalls, Rules
+from lit_rl.rollouts.episode_rules import AGENT, Factory, PlainCalls, Rules
 from lit_rl.rollouts.tools import Toolbox
 from lit_rl.text.codec import Codec
 from lit_rl.text.replies import read_reply

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_rl.rollouts.rules import Rules
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.tools import Toolbox, as_text
 from lit_rl.user_code import is_async, keywords_of
 

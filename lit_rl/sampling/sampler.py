@@ -23,7 +23,7 @@ from lit_rl.sampling.settings import Sampling
 from lit_rl.sampling.slot_decoding import SlotDecoding
 from lit_rl.sampling.slot_stream import SlotStream
 from lit_rl.sampling.slots import takes_slots
-from lit_rl.sampling.streams import Stream
+from lit_rl.sampling.turn_stream import Stream
 from lit_rl.text.codec import Codec
 from lit_rl.types import Completions, Rows
 

@@ -18,7 +18,7 @@ from lit_rl.sampling.memory import LOGITS, PREFILL_TOKENS
 from lit_rl.sampling.prepared import PreparedWeights
 from lit_rl.sampling.responses import Responses
 from lit_rl.sampling.slot_decoding import SlotDecoding
-from lit_rl.sampling.streams import Ask, Sampled, Stream
+from lit_rl.sampling.turn_stream import Ask, Sampled, Stream
 from lit_rl.text.codec import Codec
 from lit_rl.types import Rows, padded
 

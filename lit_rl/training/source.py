@@ -10,12 +10,12 @@ from lightning import Trainer
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.collector import Collector
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.player import Player
-from lit_rl.rollouts.rules import Rules
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.responses import Guide
 from lit_rl.sampling.sampler import Sampler, Samples
-from lit_rl.sampling.streams import Stream, adds_nothing
+from lit_rl.sampling.turn_stream import Stream, adds_nothing
 from lit_rl.text.codec import Codec
 from lit_rl.training.clock import Clock
 from lit_rl.training.gathering import GlobalRollout, Ledger, gather_rollouts, without_flat_groups

@@ -15,9 +15,9 @@ from typing import Any
 from aiohttp import web
 
 from lit_rl.errors import UsageError
-from lit_rl.rollouts.agents.answers import MODEL, completion, events
-from lit_rl.rollouts.agents.calls import Call
+from lit_rl.rollouts.agents.exchanges import Call
 from lit_rl.rollouts.agents.requests import ChatRequest, Refusal, read_request
+from lit_rl.rollouts.agents.wire_format import MODEL, completion, events
 
 HOST = "127.0.0.1"
 MOST_BYTES = 2**26  # in one request

@@ -6,7 +6,7 @@ So advantages, KL and losses see one episode however it was divided. Only the mo
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_rl.rollouts.agents.calls import Call
+from lit_rl.rollouts.agents.exchanges import Call
 from lit_rl.rollouts.environments import Outcome
 from lit_rl.rollouts.episodes import Episode, Turn, identity
 from lit_rl.terminal import as_text

@@ -10,21 +10,21 @@ import torch
 
 from lit_rl.rewards.calling import Scores
 from lit_rl.rewards.verdicts import Verdicts
-from lit_rl.rollouts.agents.calls import Call, answered, prepare
 from lit_rl.rollouts.agents.endpoint import Server
 from lit_rl.rollouts.agents.episodes import AgentEpisode
+from lit_rl.rollouts.agents.exchanges import Call, answered, prepare
 from lit_rl.rollouts.agents.requests import ChatRequest, Refusal
 from lit_rl.rollouts.agents.running import run_agent
 from lit_rl.rollouts.assembling import assemble
 from lit_rl.rollouts.calls import Crew, calls_at_once
 from lit_rl.rollouts.collector import Seed
 from lit_rl.rollouts.desk import Desk
+from lit_rl.rollouts.episode_rules import AGENT
 from lit_rl.rollouts.episodes import Episode
 from lit_rl.rollouts.player import Player
 from lit_rl.rollouts.refusals import check_chat
-from lit_rl.rollouts.rules import AGENT
 from lit_rl.sampling import Sampling
-from lit_rl.sampling.streams import Ask, BatchStream
+from lit_rl.sampling.turn_stream import Ask, BatchStream
 from lit_rl.types import Opening, Prompts, Rollout, padded
 
 

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from lit_rl.rollouts.agents.calls import Call
+from lit_rl.rollouts.agents.exchanges import Call
 
 MODEL = "policy"
 

@@ -8,7 +8,7 @@ from lit_rl import Sampling
 from lit_rl.sampling import slot_decoding
 from lit_rl.sampling.sampler import Sampler
 from lit_rl.sampling.slots import Slots
-from lit_rl.sampling.streams import Ask
+from lit_rl.sampling.turn_stream import Ask
 from tests import tiny
 from tests.sampling.test_slots import fed, rows_of
 
