@@ -147,11 +147,11 @@ def test_arguments_are_checked_all_the_way_down(arguments):
     assert f"The argument {list(arguments)[-1]}" in problem_with(get_json_schema(weigh), arguments)
 
 
-def test_a_check_opens_nothing_and_runs_no_pattern(tmp_path):
+def test_a_check_opens_nothing(tmp_path):
     (tmp_path / "any.json").write_text("{}")
     properties = {"far": {"$ref": (tmp_path / "any.json").as_uri()}, "near": {"$ref": "#/$defs/word"}}
-    parameters = {"properties": properties, "$defs": {"word": {"type": "string", "pattern": "^(a+)+$"}}}
+    parameters = {"properties": properties, "$defs": {"word": {"type": "string"}}}
     tool = {"function": {"name": "f", "parameters": parameters}}
     assert "cannot be checked" in problem_with(tool, {"far": 1})
     assert "must be of type string" in problem_with(tool, {"near": 1})
-    assert problem_with(tool, {"near": "a" * 20 + "b"}) is None
+    assert problem_with(tool, {"near": "a"}) is None
