@@ -35,5 +35,5 @@ gpu-check:
 	touch $@
 
 .venv/.development: .venv/.installed
-	$(INSTALL) --editable '.[quantize,excel,maths,report,dev]'
+	$(INSTALL) --editable '.[quantize,excel,maths,mcp,report,dev]'
 	touch $@

@@ -44,6 +44,7 @@ nav:
   - chats.md
   - rewards.md
   - episodes.md
+  - tools.md
   - own-agent.md
   - command-line.md
   - Recipes:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from lit_rl.loading import load as load
     from lit_rl.rollouts import Engine as Engine
     from lit_rl.rollouts import Observation as Observation
+    from lit_rl.rollouts.mcp_tools import MCPTools as MCPTools
+    from lit_rl.rollouts.tools import Tool as Tool
     from lit_rl.sampling import Sampling as Sampling
     from lit_rl.training.losses import sum_over_tokens as sum_over_tokens
     from lit_rl.types import Example as Example

@@ -5,7 +5,7 @@ sampling temperature. Each rank samples its own prompts; the small parts of the 
 so that advantages, baselines and metrics see the global batch without any code for it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
@@ -21,6 +21,7 @@ from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, la
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
 from lit_rl.rollouts.refusals import Agent, Environments, check_chat, make_rules
+from lit_rl.rollouts.tools import AnyTool
 from lit_rl.training.anchors import anchored, importance_weights, sampler_gaps, with_anchors
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.training.divergence import with_kl
@@ -46,7 +47,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         environment: A class or function that makes one episode's environment, whose `step(reply)` returns an
             `Observation`. In a dict of them, each row's `environment` column chooses.
         environment_factory: The same for TRL's kind of environment, whose public methods are all tools.
-        tools: Functions that the model may call, with type hints and docstrings. They may be async.
+        tools: Functions that the model may call, with type hints and docstrings, or `Tool`s or `MCPTools`.
         agent: A function, plain or async, that plays an episode by calling the OpenAI-compatible endpoint that it is
             given first. It returns the episode's reward, or None.
         tool_timeout: The seconds that one call of a tool or of an environment's method may take, and that an agent
@@ -91,7 +92,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         *,
         environment: Environments = None,
         environment_factory: Environments = None,
-        tools: list[Callable[..., Any]] | Callable[..., Any] | None = None,
+        tools: list[AnyTool] | AnyTool | None = None,
         agent: Agent = None,
         tool_timeout: float | None = 60.0,
         plain_calls: Literal["serial", "threads", "processes"] = "serial",

@@ -164,6 +164,8 @@ class World:
                 problem = str(error)
                 if self.rules.factories:
                     outcome.over, outcome.failure = True, f"The tool {call.name} failed. {error}"
+            except RewardError:  # as from an MCP server that is gone
+                raise
             except Exception as error:
                 if _is_out_of_files(error):  # That is no answer to this call, and must not be trained on.
                     raise RewardError(f"The tool {call.name} raised {error!r}.{_mend(error)}") from error

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from lit_rl.errors import RewardError, UsageError, require, require_at_least, require_choice, require_positive
 from lit_rl.rollouts.episode_rules import AGENT, Factory, PlainCalls, Rules
-from lit_rl.rollouts.tools import Toolbox
+from lit_rl.rollouts.tools import AnyTool, Tool, Toolbox, ToolSet
 from lit_rl.text.codec import Codec
 from lit_rl.text.replies import read_reply
 from lit_rl.types import Example, Sample
@@ -19,7 +19,7 @@ Agent = Callable[..., Any] | Literal[False] | None
 def make_rules(
     environment: Environments,
     environment_factory: Environments,
-    tools: Sequence[Callable[..., Any]] | Callable[..., Any] | None,
+    tools: Sequence[AnyTool] | AnyTool | None,
     tool_timeout: float | None,
     max_turns: int,
     max_episode_tokens: int | None,
@@ -35,7 +35,7 @@ def make_rules(
     require(plain_calls != "processes" or hasattr(os, "fork"), "This system cannot fork. Use another `plain_calls`.")
     require_positive(tool_timeout=tool_timeout)
     require(environment is None or environment_factory is None, "Give environment or environment_factory, not both.")
-    tools = [tools] if callable(tools) else tools
+    tools = [tools] if isinstance(tools, Tool | ToolSet) or callable(tools) else tools
     factory = environment_factory if environment is None else environment
     declined = tuple(key for key, given in {"tools": tools, "environment": factory}.items() if given in ([], (), {}))
     declined += (AGENT,) * (agent is False)

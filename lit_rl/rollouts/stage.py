@@ -84,7 +84,7 @@ class Stage:
         if not steps:
             names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
             methods = [getattr(environment, n) for n in names if not n.startswith("_") and n not in NOT_TOOLS]
-            self.tools = Toolbox([*self.rules.tools.functions.values(), *methods])
+            self.tools = Toolbox([*self.rules.tools.entries, *methods])
         own = {name: getattr(environment, name) for name in (*NOT_TOOLS, "step") if hasattr(environment, name)}
         takes = keywords_of(own.get("reset", lambda: None))
         waits = any(map(is_async, [*own.values(), *self.tools.functions.values()]))
