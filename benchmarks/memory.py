@@ -5,7 +5,7 @@
 Each fit is two GRPO steps of a random model, with a checkpoint and an export, in a process of its own. It needs Linux.
 
 - `device_bytes` is compared with the most memory that the process had allocated during its steps, less what it had
-  before it loaded the model. glibc counts that, and is asked every millisecond.
+  before it loaded the model. glibc counts that, and is asked every 4 ms.
 - `host_bytes` is compared with the peak resident memory of all the processes, from their start to their end.
 
 The count was worked out on the shape `other`. The manual reports the shape `reported`, which played no part in that.
@@ -73,7 +73,7 @@ class Watch(L.Callback):
     def watch(self) -> None:
         while self.going:
             self.peak = max(self.peak, allocated())
-            time.sleep(0.001)
+            time.sleep(0.004)
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         self.going = trainer.global_step < trainer.max_steps

@@ -12,6 +12,7 @@ from tests import rows, tiny
 
 SEVEN = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
 WEIGHTS = 2 * 152064 * 3584 + 3584 + 4 * 233_057_792  # Qwen2.5-7B's tables, last norm, and four of its layers
+MANUAL = Path(__file__).parents[2] / "docs/recipes/gsm8k.md"
 GPU = ["--trainer.accelerator=gpu", "--model=GRPO", "--model.policy=large"]
 
 
@@ -76,3 +77,24 @@ def test_a_plan_without_weights_is_that_of_the_run(plan, algorithm):
     data = [f"--data.train={rows.save('rows.json', tiny.rows_for(module))}", "--data.batch_size=4"]
     planned = plan(*flags, *data, "--model.lora.r=2", "--trainer.accelerator=cpu")
     assert planned["device_bytes"] == planned_peak(module) and not planned["notes"]
+
+
+HALF = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+QWENS = {
+    "0.5B": HALF | {"num_hidden_layers": 24, "vocab_size": 151936, "tie_word_embeddings": True},
+    "7B": SEVEN | {"num_hidden_layers": 28, "vocab_size": 152064},
+}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "devices", "gb"),
+    [("gsm8k_24gb", "0.5B", 1, 24), ("gsm8k_80gb", "7B", 1, 80), ("gsm8k_8x80gb", "7B", 8, 80)],
+)
+def test_each_recipe_for_a_card_has_the_plan_that_the_manual_shows(plan, recipe, size, devices, gb):
+    transformers.Qwen2Config(**QWENS[size]).save_pretrained(f"Qwen/Qwen2.5-{size}-Instruct")
+    found = plan(
+        "--config", recipe, "--trainer.accelerator=gpu", f"--trainer.devices={devices}", f"--device_memory={gb}"
+    )
+    sizes = [found["phases"]["sample"], found["phases"]["update"], found["host_bytes"], found["disk_bytes"]]
+    row = " | ".join([f"`{recipe}`", f"{found['limits']['tokens']:,}", *(f"{x / 1e9:.1f}" for x in sizes)])
+    assert found["fits"] and row in MANUAL.read_text(), row

@@ -11,12 +11,13 @@ from lit_rl.recipes import recipes
 from lit_rl.runs.folder import read_metrics
 from tests import rows
 
+CARDS = ("gsm8k_24gb", "gsm8k_80gb", "gsm8k_8x80gb")
 DATA = {
     "api_qlora": rows.API,
     "calculator": None,
     "calculator_sft": None,
     "chat_sft": rows.CHATS,
-    **dict.fromkeys(("gsm8k_grpo", "dapo", "dr_grpo", "gspo"), rows.MATHS),
+    **dict.fromkeys(("gsm8k_grpo", "dapo", "dr_grpo", "gspo", *CARDS), rows.MATHS),
     "guess_number": None,
     "guess_number_ppo": None,
     "imdb_ilql": rows.IMDB,
@@ -53,6 +54,9 @@ def test_two_steps(cli, tiny_hub, chain, precision):
             flags += [f"--data.{split}={rows.save('rows.json', DATA[name])}" for split in ("train", "validation")]
         if DATA[name] is rows.MATHS:
             flags += [f"--model.{kind}.max_new_tokens=8" for kind in ("sampling", "eval_sampling")]
+        if name in CARDS:  # Sharding has tests of its own, in other processes.
+            flags += ["--model.policy=HuggingFaceTB/SmolLM2-135M-Instruct", "--trainer.strategy=auto"]
+            flags += ["--data.max_prompt_length=64"]
         if name == "calculator":
             flags += ["--model.sampling.max_new_tokens=8", "--data.problems=4", "--data.validation_problems=2"]
         if name == "sst_paraphrase":  # The tiny tokenizer spends a token on each letter.

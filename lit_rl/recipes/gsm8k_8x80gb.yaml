@@ -1,0 +1,36 @@
+# School maths on eight 80 GB GPUs: all the weights of a 7B model, sharded.
+# It has not run on a GPU. Its plan: lit-rl plan --config gsm8k_8x80gb --trainer.accelerator gpu --trainer.devices 8
+model:
+  class_path: GRPO
+  init_args:
+    policy: Qwen/Qwen2.5-7B-Instruct
+    lr: 1.0e-6
+    dtype: bf16
+    reward:
+      - class_path: FinalAnswer
+    sampling:
+      max_new_tokens: 1024
+    eval_sampling:
+      temperature: 0
+    group_size: 5
+    average: token
+    kl_coef: 0.001
+    kl_estimator: k3
+data:
+  class_path: TextDataModule
+  init_args:
+    train: openai/gsm8k:main:train
+    validation: openai/gsm8k:main:test
+    columns: {prompt: question}
+    system_prompt: 'Think step by step, and give the final answer after "####".'
+    max_prompt_length: 512
+    batch_size: 16  # on each GPU
+trainer:
+  default_root_dir: runs/gsm8k_8x80gb
+  strategy: fsdp2
+  precision: bf16-mixed
+  max_epochs: 1
+  gradient_clip_val: 1.0
+  num_sanity_val_steps: 0
+  check_val_every_n_epoch: null
+  val_check_interval: 20
