@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,7 +108,8 @@ class Supply(RolloutSource, Callback):
                 rollout, lag = self.play(prompts, *settings), 0
         with owner.clock("log_probs"):
             temperature = owner.sampling.temperature
-            return with_own_log_probs(rollout, owner.policy, owner.micro_batches, temperature, states, lag)
+            score = partial(with_own_log_probs, rollout, owner.policy, owner.micro_batches, temperature, states, lag)
+            return owner.room.attempt(rollout, score)
 
     @property
     def sampler(self) -> Samples:

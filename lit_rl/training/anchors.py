@@ -10,6 +10,7 @@ min(exp(anchor − sampler), cap), without gradient: truncated importance sampli
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice, tee
 from typing import cast
 
@@ -70,7 +71,8 @@ class _Anchors:
                 self.keep(rows, rows.old_log_probs)
             else:
                 with module.clock("log_probs"):
-                    self.keep(rows, in_pieces(rows, module.micro_batches, log_probs)["own"])
+                    measure = partial(in_pieces, rows, module.micro_batches, log_probs)
+                    self.keep(rows, module.room.attempt(rows, measure)["own"])
 
     def given_to(self, updates: Iterable[Update]) -> Iterator[Update]:
         """The first update notes its log-probs as it goes, and each later one is anchored when its turn comes."""

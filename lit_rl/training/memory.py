@@ -17,6 +17,8 @@ from lit_rl.training.batching import CPU_TOKENS
 MOST_TOKENS, LEAST_TOKENS = 2**15, 2**7
 # The share of a device that tensors can fill, and the share that is planned for of what the least limits leave free.
 USABLE, AIM = 0.95, 0.8
+KEPT_SHARE, KEPT_ON_A_CPU = 1 / 2, 2**25
+HOLES = 0.5  # A CPU's heap keeps what is freed, and so grows by this share of what comes and goes.
 SMALL_COPIES = 2**28
 PROCESS = 0.55e9  # Python with its libraries. CUDA's context takes about as much of a GPU.
 
@@ -169,7 +171,13 @@ def peaks(run: Run, limits: Limits, full: bool = False) -> dict[str, int]:
         update = 2 * states + _gradient_pass(run, tokens, later=rows < run.batch.rows)
         phases["update"] = update + (phases.get("sample", 0) if run.lag else 0)
     base = sum(held(run).values()) + _gathered(run)
-    return {phase: int(base + size) for phase, size in phases.items()}
+    return {phase: int(base + size + (phase != "update") * _kept_layers(run)) for phase, size in phases.items()}
+
+
+def needed(run: Run, limits: Limits, full: bool = False) -> list[float]:
+    """What each phase takes of the device. On a CPU that is more than its tensors."""
+    base, holes = sum(held(run).values()), HOLES * (not run.devices.accelerator and not run.devices.sharded)
+    return [peak + holes * (peak - base) for peak in peaks(run, limits, full).values()]
 
 
 def _tokens(run: Run, rows: int) -> int:
@@ -199,7 +207,7 @@ def _head(run: Run, tokens: int, gradient: bool) -> float:
     height = max((ACCELERATOR_TILE if run.devices.accelerator else CPU_TILE) // head.outputs, head.inputs // 4 * trains)
     actions = max(tokens - run.batch.prompt * math.ceil(tokens / _tokens(run, run.batch.group)), 1)
     tile = 4 * head.outputs * actions / math.ceil(actions / max(height, 1))
-    casts = (head.element > element and not run.devices.sharded) * (1 + (run.exact_kl and run.narrow > element))
+    casts = (head.element > element) * (1 + (run.exact_kl and run.narrow > element))
     own = head.size * (casts * element + trains * (4 + element * (element < 4)))
     return tile * (2 + run.online + run.exact_kl) + own + actions * head.inputs * 4 * (2 + run.exact_kl)
 
@@ -218,7 +226,8 @@ def _gradient_pass(run: Run, tokens: int, later: bool) -> float:
     waiting, table = head * model.tied, 4 * model.trained_table
     if run.devices.sharded:  # A unit's whole gradient is copied once more, to be divided among the ranks.
         working += 8 * model.layer.trained
-        waiting, table = head, max(table, 8 * model.root.trained - head)
+        ends = model.root.bytes + (run.reference is model) * model.root.trained * run.narrow  # released by then
+        waiting, table = head, max(max(table * (1 + model.tied), 8 * model.root.trained) - head - ends, 0)
     elif not later:
         waiting, table = 0, waiting  # The first of each is the gradient itself.
     start = later * gradients + kept + tokens * model.width * 8 + max(_head(run, tokens, True), head + working)
@@ -226,23 +235,30 @@ def _gradient_pass(run: Run, tokens: int, later: bool) -> float:
 
 
 def _gathered(run: Run) -> float:
-    """What a sharded rank holds beyond its share: all that is not a layer, the layer that runs, and the next."""
+    """What a sharded rank holds beyond its share: all that is not a layer, and a layer with its gather's buffer."""
     if not run.devices.sharded:
         return 0
-    models = [run.model, *([run.reference] if run.reference and run.weights > 1.5 * run.model.whole.bytes else [])]
-    roots = sum(min(model.root.bytes, model.root.count * run.element) for model in models)
-    return roots + 2 * max(min(model.layer.bytes, model.layer.count * run.element) for model in models)
+    model, other = run.model, run.reference
+    ends = model.root.bytes + (model.root.trained * run.narrow if other is model else other.root.bytes if other else 0)
+    layer = max(_layer_bytes(run, each) for each in (model, other or model))
+    return ends + (2 + run.devices.accelerator) * layer  # An accelerator fetches the next one meanwhile.
 
 
-def _usual_room(run: Run) -> int:
-    return int(GPU_SHARE * run.devices.memory) if run.devices.accelerator else ROOM
+def _layer_bytes(run: Run, model: Anatomy) -> float:
+    return min(model.layer.bytes, model.layer.count * run.element)
+
+
+def _kept_layers(run: Run) -> float:
+    """A sharded policy's layers stay gathered for a whole rollout, where there is room."""
+    if not run.devices.sharded or not run.sampled or run.served:
+        return 0
+    size, free = len(run.model.layers) * _layer_bytes(run, run.model), run.devices.memory - sum(held(run).values())
+    return size * (size <= (KEPT_SHARE * (free - _gathered(run)) if run.devices.accelerator else KEPT_ON_A_CPU))
 
 
 def _prepared(run: Run, limits: Limits) -> float:
-    room = _usual_room(run) if limits.prepared_bytes is None else limits.prepared_bytes
-    if run.devices.sharded:  # The whole policy is gathered for a rollout, where there is room.
-        whole = min(run.model.whole.bytes, run.model.whole.count * run.element)
-        return whole if whole <= room else 0
+    usual = GPU_SHARE * run.devices.memory if run.devices.accelerator else ROOM
+    room = 0 if run.devices.sharded else usual if limits.prepared_bytes is None else limits.prepared_bytes
     return min(run.model.prepared(run.element, run.devices.accelerator), room)
 
 
@@ -273,7 +289,7 @@ def _sampling(run: Run, sampled: Sequences, limits: Limits) -> float:
 
 
 def fits(run: Run, limits: Limits) -> bool:
-    return max(peaks(run, limits).values()) <= run.devices.usable
+    return max(needed(run, limits)) <= run.devices.usable
 
 
 def choose(run: Run, slots: int | None = None) -> Limits:
@@ -283,12 +299,12 @@ def choose(run: Run, slots: int | None = None) -> Limits:
     if run.model.unpacked(1) and not run.devices.accelerator:  # Beside 4-bit layers, a faster head saves little time.
         limits = replace(limits, prepared_bytes=SMALL_COPIES)
     least = Limits(None if run.size or run.tokens else LEAST_TOKENS, 1, LEAST_TOKENS, 0, False)
-    floor = max(peaks(run, least, full=True).values())
+    floor = max(needed(run, least, full=True))
     # If nothing fits by this count, the count may be wrong. The run then gets a tenth of the device to try in.
     aim = floor + (AIM * (run.devices.usable - floor) if run.devices.usable > floor else run.devices.memory / 10)
 
     def excess(limits: Limits) -> float:
-        return sum(max(peak - aim, 0) for peak in peaks(run, limits, full=True).values())
+        return sum(max(peak - aim, 0) for peak in needed(run, limits, full=True))
 
     while (over := excess(limits)) and (better := [x for x in _halved(run, limits) if excess(x) < over]):
         limits = min(better, key=excess)
@@ -321,12 +337,14 @@ def host_bytes(run: Run, limits: Limits, resuming: bool = False) -> int:
     loaded = parts["weights"] + parts["reward models"]
     most = loaded + max(parts["optimiser"], resuming * checkpoint_bytes(run) / run.shares)
     if not run.devices.accelerator:
-        most = max(most, *peaks(run, limits).values())
+        most = max(most, *needed(run, limits))
     return int(run.devices.local * (most + PROCESS * (1 + 3 * run.devices.accelerator)))
 
 
 def disk_bytes(run: Run, checkpoints: int) -> int:
-    """The run folder at its largest. A new checkpoint is written beside the one that it replaces."""
+    """The run folder at its largest. A new checkpoint is written beside the old, and shards are first joined."""
     export = run.trained if run.model.whole.trained < run.model.whole.count / 2 else 4 * run.model.whole.count
-    during = (checkpoints + bool(checkpoints)) * checkpoint_bytes(run) + run.served * 3 * export / 2
+    during = (checkpoints + bool(checkpoints) * (1 + run.devices.sharded)) * checkpoint_bytes(
+        run
+    ) + run.served * 3 * export / 2
     return int(max(during, checkpoints * checkpoint_bytes(run) + export))

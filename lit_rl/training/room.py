@@ -13,7 +13,7 @@ import torch
 from lightning import Callback, Trainer
 
 from lit_rl.runs.ranks import gather, is_sharded
-from lit_rl.training.memory import PROCESS, Devices, Limits, Run, choose, peaks
+from lit_rl.training.memory import PROCESS, Devices, Limits, Run, choose, needed, peaks
 from lit_rl.training.needs import findings_of
 from lit_rl.training.workload import run_of
 from lit_rl.types import Rows
@@ -73,8 +73,8 @@ class Room(Callback):
         self.limits = limits_for(run)
         if trains and self._saved.get("for") == self._purpose():
             saved = Limits(**self._saved["limits"])
-            most, needed = (max(peaks(run, limits, full=True).values()) for limits in (self.limits, saved))
-            self.limits = saved if needed <= max(most, devices.usable) else self.limits
+            most, asked = (max(needed(run, limits, full=True)) for limits in (self.limits, saved))
+            self.limits = saved if asked <= max(most, devices.usable) else self.limits
 
     on_validation_start = on_test_start = on_predict_start = on_train_start
 
