@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lit_rl.models.head import ACCELERATOR_TILE, CPU_TILE
+from lit_rl.runs import stacks
 from lit_rl.sampling.memory import PREFILL_TOKENS, sampler_bytes
 from lit_rl.sampling.prepared import GPU_SHARE, ROOM
 from lit_rl.training.anatomy import Anatomy
@@ -17,7 +18,6 @@ from lit_rl.training.batching import CPU_TOKENS
 MOST_TOKENS, LEAST_TOKENS = 2**15, 2**7
 # The share of a device that tensors can fill, and the share that is planned for of what the least limits leave free.
 USABLE, AIM = 0.95, 0.8
-KEPT_SHARE, KEPT_ON_A_CPU = 1 / 2, 2**25
 HOLES = 0.5  # A CPU's heap keeps what is freed, and so grows by this share of what comes and goes.
 SMALL_COPIES = 2**28
 PROCESS = 0.55e9  # Python with its libraries. CUDA's context takes about as much of a GPU.
@@ -253,7 +253,7 @@ def _kept_layers(run: Run) -> float:
     if not run.devices.sharded or not run.sampled or run.served:
         return 0
     size, free = len(run.model.layers) * _layer_bytes(run, run.model), run.devices.memory - sum(held(run).values())
-    return size * (size <= (KEPT_SHARE * (free - _gathered(run)) if run.devices.accelerator else KEPT_ON_A_CPU))
+    return size * (size <= (stacks.GPU_SHARE * (free - _gathered(run)) if run.devices.accelerator else stacks.CPU_ROOM))
 
 
 def _prepared(run: Run, limits: Limits) -> float:
