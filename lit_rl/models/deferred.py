@@ -136,7 +136,8 @@ def load_deferred(module: Any, state: Mapping[str, Tensor]) -> None:
     """Like `load_state_dict`, for a `state` that is known to fit, and whose tensors will not change."""
     parameters, rest = dict(module.named_parameters(remove_duplicate=False)), {}
     for name, value in state.items():
-        if (parameter := parameters.get(name)) is value:
+        parameter: Any = parameters.get(name)
+        if parameter is value:
             continue
         if type(parameter) in (nn.Parameter, DeferredParameter) and parameter.is_cpu and parameter.ndim > 1:
             defer_to(parameter, value)

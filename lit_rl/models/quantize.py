@@ -84,8 +84,8 @@ def _deferred_nf4() -> type:
         def fill(self) -> None:
             done: Any = self.read()
             settle(self, done.data)
-            self.__class__ = bnb.nn.Params4bit  # type: ignore[assignment]
-            self.quant_state = self.module.quant_state = done.quant_state  # type: ignore[union-attr]
+            self.__class__ = bnb.nn.Params4bit
+            self.quant_state = self.module.quant_state = done.quant_state
 
         def __getattr__(self, name: str) -> Any:
             if name != "quant_state":

@@ -124,7 +124,7 @@ class Shards(nn.Module):
 
 def _blank_copies(parts: dict[str, nn.Module]) -> nn.ModuleDict:
     """With weights on the meta device. Parts may share those outside their layers, but two layers may share none."""
-    copies, in_root = nn.ModuleDict(), {}
+    copies, in_root = nn.ModuleDict(), dict[int, Any]()
     for name, part in parts.items():
         blanks = {
             id(p): nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), p.requires_grad)
