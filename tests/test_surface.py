@@ -115,11 +115,12 @@ PLAIN_STEP = """
 import sys
 from tests import tiny
 tiny.fit(tiny.module("GRPO"))
-print([name for name in sys.modules if name.startswith("lit_rl") and ("engine" in name or "agents" in name)])
+words = "engine", "agents", "rollouts.player", "rollouts.environments", "rollouts.calls"
+print([name for name in sys.modules if name.startswith("lit_rl") and any(word in name for word in words)])
 """
 
 
-def test_a_plain_step_loads_no_code_for_servers():
+def test_a_plain_step_loads_no_code_for_servers_or_episodes():
     done = subprocess.run([sys.executable, "-c", PLAIN_STEP], cwd=ROOT.parent, capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr
 

@@ -10,6 +10,6 @@ if TYPE_CHECKING:
     from lit_rl.rollouts.engine import Reply as Reply
     from lit_rl.rollouts.engine import Request as Request
     from lit_rl.rollouts.engine import Weights as Weights
-    from lit_rl.rollouts.environments import Observation as Observation
+    from lit_rl.rollouts.observations import Observation as Observation
 
 __all__, __getattr__, __dir__ = on_first_use(__name__)

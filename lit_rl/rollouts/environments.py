@@ -6,13 +6,13 @@ import errno
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.calling import checked_score
 from lit_rl.rollouts.calls import Caller, Lost
 from lit_rl.rollouts.episode_rules import Rules
+from lit_rl.rollouts.observations import Observation, Outcome
 from lit_rl.rollouts.stage import TOOL, Stock
 from lit_rl.rollouts.tools import as_text, problem_with_call
 from lit_rl.text.messages import Message
@@ -21,45 +21,6 @@ from lit_rl.types import Prompt
 from lit_rl.user_code import spelt_for
 
 LONGEST_ERROR = 2000  # characters that are logged
-
-
-@dataclass(frozen=True)
-class Observation:
-    """What an environment's `step` returns.
-
-    Args:
-        text: What the model reads next. After a plain prompt it is appended as it is. In a chat it is a user
-            message, or a list of messages.
-        reward: What the turn earned.
-        done: Whether the episode is over.
-    """
-
-    text: str | list[Message] = ""
-    reward: float = 0.0
-    done: bool = False
-
-
-@dataclass
-class Outcome:
-    """What followed a reply.
-
-    Args:
-        observation: Text after a plain prompt, and messages in a chat.
-        reward: None if there was nothing to give one.
-        over: Whether the episode ends here.
-        finished: Whether it has then come to its natural end, rather than to a limit.
-        tool_errors: What went wrong in each call that failed.
-        cut: How many of the observation's texts were too long, and were cut.
-        failure: Why the episode cannot go on, and is not scored.
-    """
-
-    observation: str | list[Message] = ""
-    reward: float | None = None
-    over: bool = False
-    finished: bool = False
-    tool_errors: list[str] = field(default_factory=list)
-    cut: int = 0
-    failure: str | None = None
 
 
 class World:

@@ -1,15 +1,18 @@
 """One episode's tokens and text. Tokens are only ever appended, so what is trained is exactly what was sampled."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lit_rl.rollouts.environments import Outcome, World
+from lit_rl.rollouts.observations import Outcome
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.turn_stream import Sampled
 from lit_rl.terminal import as_text
 from lit_rl.text.messages import Message
 from lit_rl.text.replies import CLOSE, OPEN, ParsedReply, read_reply
 from lit_rl.types import Prompt, Sample
+
+if TYPE_CHECKING:  # Single responses need none of its code.
+    from lit_rl.rollouts.environments import World
 
 BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in a chat
 
@@ -50,7 +53,7 @@ class Episode:
     prompt_ids: list[int]
     columns: dict[str, Any]
     origin: str
-    world: World | None = None
+    world: "World | None" = None
     marked_prompt: Prompt | None = None
     budget: int = 2**31
     ids: list[int] = field(default_factory=list)

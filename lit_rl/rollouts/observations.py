@@ -1,10 +1,51 @@
-"""Makes what a world says fit to be read: of a bounded length, and with no control tokens."""
+"""What a world says after a reply, and how that is cut to a length that the model can read."""
 
-from lit_rl.rollouts.environments import Outcome
+from dataclasses import dataclass, field
+
 from lit_rl.text.codec import Codec
+from lit_rl.text.messages import Message
 
 LEAST_LIMIT, MOST_LIMIT = 256, 8192  # tokens, for the default limit
 LONGEST_TOKEN = 32  # characters. It bounds how much of a long text is tokenised.
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What an environment's `step` returns.
+
+    Args:
+        text: What the model reads next. After a plain prompt it is appended as it is. In a chat it is a user
+            message, or a list of messages.
+        reward: What the turn earned.
+        done: Whether the episode is over.
+    """
+
+    text: str | list[Message] = ""
+    reward: float = 0.0
+    done: bool = False
+
+
+@dataclass
+class Outcome:
+    """What followed a reply.
+
+    Args:
+        observation: Text after a plain prompt, and messages in a chat.
+        reward: None if there was nothing to give one.
+        over: Whether the episode ends here.
+        finished: Whether it has then come to its natural end, rather than to a limit.
+        tool_errors: What went wrong in each call that failed.
+        cut: How many of the observation's texts were too long, and were cut.
+        failure: Why the episode cannot go on, and is not scored.
+    """
+
+    observation: str | list[Message] = ""
+    reward: float | None = None
+    over: bool = False
+    finished: bool = False
+    tool_errors: list[str] = field(default_factory=list)
+    cut: int = 0
+    failure: str | None = None
 
 
 def shorten(outcome: Outcome, codec: Codec, limit: int | None, budget: int) -> None:

@@ -11,7 +11,6 @@ from lit_rl.models.policy import Policy
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.collector import Collector
 from lit_rl.rollouts.episode_rules import Rules
-from lit_rl.rollouts.player import Player
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.responses import Guide
 from lit_rl.sampling.sampler import Sampler, Samples
@@ -109,6 +108,8 @@ class RolloutSource:
         common = owner.codec, lambda *turn: hook(*turn, None), reward, clock
         if not self.rules.interactive:
             return Collector(*common)
+
+        from lit_rl.rollouts.player import Player
 
         def stream(size: int, sampling: Sampling) -> Stream | None:
             return self.sampler.stream(size, sampling) if adds_nothing(hook) else None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_rl.rollouts.agents.exchanges import Call
-from lit_rl.rollouts.environments import Outcome
 from lit_rl.rollouts.episodes import Episode, Turn, identity
+from lit_rl.rollouts.observations import Outcome
 from lit_rl.terminal import as_text
 from lit_rl.text.messages import Message
 from lit_rl.types import Opening, Sample
