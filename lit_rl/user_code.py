@@ -13,6 +13,7 @@ import time
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -24,12 +25,22 @@ GRACE = 30.0  # the seconds past its time-out after which a call that blocks a s
 _UNDER_WAY: dict[Future[Any], int] = {}  # work on the event loop, and the thread that started it
 
 
+class _ThreadForEach(ThreadPoolExecutor):
+    """Serves `asyncio.to_thread`. In a pool, a call would time out in the queue, behind slow or hung ones."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> Future[T]:
+        worker = Worker()
+        outcome = worker.submit(partial(function, *args, **keywords))
+        worker.stop()
+        return outcome
+
+
 class _Shared:
     """The event loop, and what the calls on it need to know of each other."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        self.loop.set_default_executor(ThreadPoolExecutor(initializer=adopt_device))
+        self.loop.set_default_executor(_ThreadForEach())
         self.gpu: int | None = None
         self.busy = 0.0  # the seconds for which users' coroutines have held the loop
         self.due = math.inf  # when the one that holds it now must have let go
