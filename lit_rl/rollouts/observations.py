@@ -51,15 +51,18 @@ class Outcome:
 def shorten(outcome: Outcome, codec: Codec, limit: int | None, budget: int) -> None:
     """Cut each text of the observation to `limit` tokens, by default half of the episode's `budget`, and say so."""
     tokens = limit or min(max(budget // 2, LEAST_LIMIT), MOST_LIMIT)
+    most_kept = limit or min(tokens, budget // 2)  # Even in a small budget, the model must get to read the note.
 
     def short(text: str) -> str:
         if len(text) <= tokens and text.isascii():
             return text
         kept = text[: tokens * LONGEST_TOKEN]
-        while (count := len(codec.encode(codec.literal(kept)))) > tokens:
-            kept = kept[: len(kept) * tokens // count]
-        if kept == text:
+        count = len(codec.encode(codec.literal(kept)))
+        if kept == text and count <= tokens:
             return text
+        while count > most_kept and kept:
+            kept = kept[: len(kept) * most_kept // count]
+            count = len(codec.encode(codec.literal(kept)))
         outcome.cut += 1
         return f"{kept}\n[Cut: these are the first {len(kept)} of {len(text)} characters.]"
 
