@@ -18,6 +18,7 @@ from lit_rl.rollouts import main_thread
 from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.processes import Died, Process, Processes
 from lit_rl.rollouts.stage import TOOL, Draws, Stage, Stock
+from lit_rl.rollouts.watchdog import Watchdog
 from lit_rl.user_code import Overdue, Timed, Worker, is_async
 
 FILES_PER_CALL = 16  # A call that starts a program has six or more open for a moment.
@@ -52,6 +53,8 @@ class Crew:
         self.processes, self.mend = Processes(rules), AGENT_MEND if rules.agent else KILLABLE
         self.workers: list[Worker] = []
         self.stragglers: list[tuple[str, Thread]] = []  # threads that were left behind with a call
+        self._watchdog: Watchdog | None = None
+        self._closed = False
         user_code.share_device()
 
     def lanes(self, episodes: int) -> int:
@@ -62,6 +65,16 @@ class Crew:
     def caller(self, seed: Sequence[int]) -> "Caller":
         self.workers.append(Worker())
         return Caller(self, self.workers[-1], Draws(seed))
+
+    def watch_for_freezing(self) -> None:
+        """To be called before the user's code runs on any thread of this process but the main one."""
+        if self.rules.timeout and hasattr(os, "fork") and not (self._watchdog or self._closed):
+            seconds = self.rules.timeout + user_code.GRACE
+            self._watchdog = Watchdog(
+                seconds,
+                f"A tool, an environment or an agent has held Python's lock for {seconds:g} seconds, as 9**9**9 does. "
+                f"Nothing can be saved meanwhile, so the run is killed. Resume from its last checkpoint. {self.mend}",
+            )
 
     async def on_main_thread(self, name: str, function: Callable[[], Any]) -> Any:
         seconds, due = self.rules.timeout, math.inf
@@ -98,6 +111,9 @@ class Crew:
                 raise RewardError(f"The call of {name} has timed out, and still computes on its thread. {self.mend}")
 
     def close(self) -> None:
+        self._closed = True
+        if self._watchdog:
+            self._watchdog.close()
         self.processes.close()
         left_behind, end = [thread for _, thread in self.stragglers], time.monotonic() + WATCH
         for worker in self.workers:
@@ -127,6 +143,7 @@ class Caller:
             if not is_async(job) and not inspect.isawaitable(result):
                 return result
             self.crew.overlaps = True
+            self.crew.watch_for_freezing()
             async with self.crew.room:
                 return await Timed(result or job(), self.rules.timeout, self.draws).result()
         except Overdue as error:
@@ -179,6 +196,7 @@ class Caller:
                     return await crew.on_main_thread(name, with_own_draws)
             finally:
                 crew.queued -= 1
+        crew.watch_for_freezing()
         # Many environments seed the global generator in `reset` and then draw from it, which threads would mix up.
         alone = self.rules.plain_calls == "serial" or name in ("make", "reset")
         turn: AbstractAsyncContextManager[Any] = crew.one_at_a_time if alone else crew.room

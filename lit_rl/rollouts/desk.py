@@ -37,7 +37,7 @@ class Desk:
         self._answers: dict[Ask, asyncio.Future[Sampled]] = {}
         self._done: list[tuple[Ask, Sampled]] = []  # not yet handed back
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._blocked = False
+        self._blocked, self._last_sampled = False, -math.inf
 
     async def turn(self, ask: Ask) -> Sampled:
         """One turn of the policy. To await several at once for one episode, first set `crew.overlaps`."""
@@ -80,6 +80,8 @@ class Desk:
 
         outcome = self._start(together)
         while not outcome.done():
+            if self.stream.pending:
+                self._last_sampled = time.monotonic()
             # Decoding cannot overlap with calls on this thread, and their episodes are best admitted together.
             if self.stream.has_work and not (self.crew.queued and self.stream.repeats) and self.crew.chores.empty():
                 self._advance()
@@ -92,6 +94,7 @@ class Desk:
     def _advance(self) -> None:
         with self.timed("sample"):
             self._done += self.stream.advance()
+        self._last_sampled = time.monotonic()
         if self._loop and self._done and not (self._in_step and self.stream.pending):
             done, self._done = self._done, []
             self._loop.call_soon_threadsafe(self._hand_back, done)
@@ -105,7 +108,9 @@ class Desk:
         try:
             chore = self.crew.chores.get(timeout=GLANCE)
         except Empty:
-            if give_up_blocked_loop():
+            # An async agent with a plain client holds the loop for its whole episode, but it keeps asking for turns.
+            quiet = time.monotonic() - self._last_sampled > (self.crew.rules.timeout or 0) + GLANCE
+            if quiet and give_up_blocked_loop():
                 self._blocked = True
                 raise RewardError(
                     "An async tool, environment or agent has timed out, and blocks the event loop, so it cannot be "

@@ -13,6 +13,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -127,6 +128,28 @@ def test_only_a_calls_own_time_counts(monkeypatch):
     assert results(slow, tool_timeout=20) == [str({"error": "TimeoutError: no result within 20 seconds"})]
     monkeypatch.undo()
     user_code._SHARED.clear()  # Its timers went by the false clock.
+
+
+def test_calls_that_await_a_thread_do_not_queue_for_one():
+    together = threading.Barrier(40)  # asyncio's own pool has at most 32
+
+    async def call():
+        return await asyncio.to_thread(together.wait, 20)
+
+    assert sorted(map(int, results(call, 40, max_concurrent=40))) == list(range(40))
+
+
+@pytest.mark.parametrize("kind", ["threads", "lag", "async", "serial"])
+def test_calls_off_the_main_thread_have_a_watchdog(kind):
+    def watched():
+        return sum('plain_calls="processes"' in " ".join(child.cmdline()) for child in psutil.Process().children())
+
+    async def waiting():
+        return watched()
+
+    call = partial(results, waiting if kind == "async" else watched, 2, tool_timeout=60)
+    got = off_the_main_thread(call) if kind == "lag" else call(plain_calls=kind.replace("async", "serial"))
+    assert got == ["0" if kind == "serial" else "1"] * 2 and not watched()
 
 
 @pytest.mark.parametrize("kind", ["serial", "threads", "processes", "lag"])
@@ -264,6 +287,8 @@ def test_a_long_result_is_cut_with_a_note_and_counted():
     (sample,) = rollout.samples
     assert (sample["cut_observations"], sample["finished"]) == (1, True)
     assert "x\n[Cut: these are the first " in marked(rollout) and " of 1000000 characters.]" in marked(rollout)
+    tight = play([CALL, "done"], tools=[as_tool(lambda: "x" * 10**6)], max_episode_tokens=340)
+    assert "first 170 of 1000000 characters.]" in marked(tight) and tight.finished.all()
     note = "\n[Cut: these are the first 5 of 6 characters.]"
     assert [results(lambda n=n: "x" * n, max_observation_tokens=5)[0] for n in (5, 6)] == ["xxxxx", "xxxxx" + note]
 

@@ -24,6 +24,7 @@ async def run_agent(
 ) -> None:
     call, worker, seconds = _bound(agent, endpoint, episode, seed), Worker(), crew.rules.timeout
     crew.workers.append(worker)
+    crew.watch_for_freezing()
     try:
         result = call() if is_async(agent) else await _patiently(_on_thread(worker, call), episode, seconds)
         result = await _patiently(result, episode, seconds) if isawaitable(result) else result

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lit_rl
-from lit_rl import Observation, RewardError, Sampling, UsageError
+from lit_rl import Observation, RewardError, Sampling, UsageError, user_code
 from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.models.splitting import one_sequence_per_row
 from tests import tiny
@@ -156,6 +156,19 @@ def test_an_async_agent_may_use_a_plain_client():
     assert play(agent, "four", rows=["a", "b"]).rewards.tolist() == [4, 4]
 
 
+def test_an_async_agent_with_a_plain_client_may_outlast_the_time_out(monkeypatch):
+    monkeypatch.setattr(user_code, "GRACE", 0)
+
+    async def agent(endpoint):
+        create = chat(endpoint)
+        for _ in range(5):
+            create(messages=[user("hi")])
+            time.sleep(0.11)
+        return 1
+
+    assert play(agent, "ok", tool_timeout=0.4).rewards.tolist() == [1]
+
+
 def test_an_agent_that_raises_hangs_or_never_calls_goes_unscored():
     released, keys = threading.Event(), []
 
@@ -232,7 +245,7 @@ def test_many_episodes_at_once_leave_nothing_behind():
         return 1
 
     def held():
-        return {t for t in threading.enumerate() if not t.name.startswith("ThreadPool")}, len(os.listdir("/dev/fd"))
+        return set(threading.enumerate()), len(os.listdir("/dev/fd"))
 
     play(game, "ok", rows=ROWS)  # It starts the event loop, which lasts.
     threads, files = held()
