@@ -1,5 +1,7 @@
 """A game for tiny random models, and a collector whose replies are written beforehand."""
 
+import functools
+
 import torch
 
 from lit_rl import Observation, Sampling
@@ -37,13 +39,20 @@ def chat_tokenizer(template=CHATML_TOOLS):
     return tokenizer
 
 
-def chat_model(tokenizer):
-    return tiny.model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
+def chat_model(tokenizer, **changes):
+    return tiny.model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048, **changes)
 
 
-def agent(algorithm="GRPO", tokenizer=None, **settings):
+def agent(algorithm="GRPO", tokenizer=None, layers=2, **settings):
     tokenizer = tokenizer or chat_tokenizer()
-    return tiny.module(algorithm, source=chat_model(tokenizer), tokenizer=tokenizer, **settings)
+    source = chat_model(tokenizer, num_hidden_layers=layers)
+    return tiny.module(algorithm, source=source, tokenizer=tokenizer, **settings)
+
+
+@functools.cache
+def usual_codec():
+    tokenizer = chat_tokenizer()
+    return Codec(tokenizer, agent(tokenizer=tokenizer).policy)
 
 
 def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=None, **rules):
@@ -51,8 +60,7 @@ def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=No
 
     A reply that ends with "…" is cut off, and the others end with the stop token.
     """
-    tokenizer = tokenizer or chat_tokenizer()
-    codec = Codec(tokenizer, agent(tokenizer=tokenizer).policy)
+    codec = Codec(tokenizer, agent(tokenizer=tokenizer).policy) if tokenizer else usual_codec()
 
     def sample(prompts, sampling, seeds):
         texts = [
@@ -76,6 +84,6 @@ def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=No
 
 def marked(rollout, tokenizer=None):
     """The first episode as text, with its actions in brackets."""
-    decode, kept = (tokenizer or chat_tokenizer()).decode, rollout.present[0]
+    decode, kept = (tokenizer or usual_codec().tokenizer).decode, rollout.present[0]
     tokens = torch.stack([rollout.completion_ids[0], rollout.mask[0]], 1)[kept].tolist()
     return "".join(f"⟦{decode(token)}⟧" if action else decode(token) for token, action in tokens).replace("⟧⟦", "")

@@ -186,7 +186,8 @@ def test_failed_episodes_are_counted_and_end_a_run_in_which_most_fail():
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("lag", [0, 1])
-def test_sigterm_stops_a_step_that_hangs_and_saves(lag, over):
+def test_sigterm_stops_a_step_that_hangs_and_saves(lag, over, monkeypatch):
+    monkeypatch.setattr(calls, "WATCH", 0.2)
     made, closed, stepped = [], [], threading.Event()
 
     class Hanging:

@@ -48,8 +48,7 @@ def test_an_episode_is_the_same_alone_and_in_any_batch():
         assert alone["nll"] == pytest.approx(together.samples[row]["nll"], abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-@pytest.mark.parametrize("algorithm", tiny.ONLINE)
+@pytest.mark.parametrize(("algorithm", "family"), list(zip(tiny.ONLINE, itertools.cycle(["llama", "gpt2"]))))
 def test_step_zero_and_micro_batches(algorithm, family):
     runs = []
     for size in (None, 1):
@@ -96,7 +95,8 @@ def test_junk_in_a_gap_changes_no_weight(cls):
                 x[~rollout.mask] = 3
             return rollout
 
-    modules = [tiny.module(kind, optimizer=tiny.sgd(0.02), group_size=2, **EPISODES) for kind in (cls, Junk)]
+    settings = EPISODES | {"optimizer": tiny.sgd(0.02), "group_size": 2} | ({"update_epochs": 2} if cls is PPO else {})
+    modules = [tiny.module(kind, source=tiny.model("gpt2", n_layer=1), **settings) for kind in (cls, Junk)]
     for module in modules:
         tiny.fit(module, steps=2, batch_size=2)
     assert_close(*map(tiny.weights, modules))

@@ -72,14 +72,15 @@ def test_a_short_turn_reaches_its_world_while_a_long_one_decodes():
     assert len(steps) > 1 and all(steps)
 
 
-@pytest.mark.parametrize("settings", [{}, {"max_concurrent": 3}, {"micro_batch_size": 1}, {"plain_calls": "threads"}])
-def test_timing_changes_no_token(settings):
+def test_timing_changes_no_token():
     def rollout(**changes):
         return tiny.module("RLOO", "llama", group_size=2, **EPISODES | changes).rollout(tiny.PROMPTS)
 
-    free, plain = rollout(environment=Jittery, **settings), rollout()
-    assert [sample["turns"] for sample in free.samples] == [sample["turns"] for sample in plain.samples]
-    assert_close((free.old_log_probs, free.kl), (plain.old_log_probs, plain.kl), atol=1e-5, rtol=0)
+    plain = rollout()
+    for settings in ({}, {"max_concurrent": 3}, {"micro_batch_size": 1}, {"plain_calls": "threads"}):
+        free = rollout(environment=Jittery, **settings)
+        assert [sample["turns"] for sample in free.samples] == [sample["turns"] for sample in plain.samples], settings
+        assert_close((free.old_log_probs, free.kl), (plain.old_log_probs, plain.kl), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

@@ -52,7 +52,7 @@ def play(agent, *replies, rows=("hi",), **settings):
             )  # fmt: skip
 
     defaults = {"agent": agent, "reward": None, "sampling": Sampling(300), "kl_coef": 0}
-    module = games.agent(Scripted, TOKENIZER, **defaults | settings)
+    module = games.agent(Scripted, TOKENIZER, layers=1, **defaults | settings)
     module.group_size = 1
     return module.rollout(list(rows))
 

@@ -6,7 +6,8 @@ from lit_rl.runs.folder import read_metrics, read_rows
 from tests import rows
 
 
-def test_an_agent_is_trained_validated_shown_and_used_to_predict(cli, saved):
+def test_an_agent_is_trained_validated_shown_and_used_to_predict(cli, saved, monkeypatch):
+    monkeypatch.setattr("lit_rl.runs.charts.draw", lambda *_: [])  # They are slow, and have their own tests.
     rows.save("rows.jsonl", [{"prompt": [{"role": "user", "content": text}]} for text in ("one", "two")])
     model = ["--model", "GRPO", "--model.policy", saved("chat"), "--model.group_size", 2]
     model += ["--model.agent", "tests.rollouts.agents.test_training.forgetful", "--model.sampling.max_new_tokens", 3]

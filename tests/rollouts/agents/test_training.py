@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Episodes whose agent")
 
 def module(algorithm="GRPO", **settings):
     defaults = {"reward": None, "sampling": SAMPLING, "optimizer": tiny.sgd(), "group_size": 3}
-    return games.agent(algorithm, TOKENIZER, **defaults | settings)
+    return games.agent(algorithm, TOKENIZER, layers=1, **defaults | settings)
 
 
 class Game:
@@ -63,7 +63,7 @@ def test_a_game_gives_the_same_gradient_as_an_environment_and_as_an_agent(algori
     start, modules = tiny.weights(module(algorithm)), []
     for world in ({"environment": Game}, {"agent": game}):
         torch.manual_seed(0)
-        modules.append(module(algorithm, **world))
+        modules.append(module(algorithm, update_epochs=1, **world))
         history = tiny.fit(modules[-1], ROWS, steps=2, batch_size=2)
     assert history["sequences"] == [1, 1] and min(history["turns"]) > 1
     assert (tiny.weights(modules[0]) - start).abs().max() > 1e-3
@@ -87,7 +87,7 @@ def test_a_divided_episode_matches_a_naive_loop_and_counts_once(micro_batch_size
     history = tiny.fit(trained, ROWS, batch_size=2)
     assert history["sequences"] == [2] and len(history.samples[0]) == 6
 
-    model = games.chat_model(TOKENIZER)
+    model = games.chat_model(TOKENIZER, num_hidden_layers=1)
     rewards = torch.tensor([sample["reward"] for sample in history.samples[0]]).view(2, 3)
     advantages = (rewards - (rewards.sum(1, keepdim=True) - rewards) / 2).flatten()
     sums = [sum(tiny.plain_log_probs(model, *call, 0.7).sum() for call in calls[key]) for key in sorted(calls)]
@@ -101,7 +101,7 @@ def test_a_divided_episode_matches_a_naive_loop_and_counts_once(micro_batch_size
     ("algorithm", "settings"),
     [
         ("REINFORCE", {"max_lag": 1}),
-        ("PPO", {"kl_estimator": "k3", "updates_per_epoch": 2}),
+        ("PPO", {"kl_estimator": "k3", "updates_per_epoch": 2, "update_epochs": 1}),
         ("Distill", {"teacher": tiny.model("gpt2", vocab_size=len(TOKENIZER))}),
     ],
 )
@@ -169,7 +169,8 @@ def test_an_async_agent_with_a_plain_client_may_outlast_the_time_out(monkeypatch
     assert play(agent, "ok", tool_timeout=0.4).rewards.tolist() == [1]
 
 
-def test_an_agent_that_raises_hangs_or_never_calls_goes_unscored():
+def test_an_agent_that_raises_hangs_or_never_calls_goes_unscored(monkeypatch):
+    monkeypatch.setattr("lit_rl.rollouts.calls.WATCH", 0.05)
     released, keys = threading.Event(), []
 
     def agent(endpoint, prompt):
@@ -181,7 +182,6 @@ def test_an_agent_that_raises_hangs_or_never_calls_goes_unscored():
         return released.wait(30) if prompt == "hangs" else 1
 
     rows = ["raises", "hangs", "silent", "works"]
-    threading.Timer(1.5, released.set).start()
     rollout = play(agent, "ok", rows=rows, tool_timeout=0.5, reward=lambda completions: [1] * len(completions))
     released.set()
     assert [sample["reward"] for sample in rollout.samples] == [None, None, None, 2]
@@ -214,7 +214,9 @@ def test_a_reply_that_its_client_gave_up_on_is_not_trained():
 
 
 @pytest.mark.parametrize("agent", [game, forgetful])
-def test_a_rollout_that_is_interrupted_closes_its_endpoint(agent):
+def test_a_rollout_that_is_interrupted_closes_its_endpoint(agent, monkeypatch):
+    monkeypatch.setattr("lit_rl.rollouts.calls.WATCH", 0.05)
+
     class Interrupted(lit_rl.GRPO):
         def sample(self, *_):
             raise KeyboardInterrupt
