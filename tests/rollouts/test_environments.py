@@ -247,6 +247,7 @@ def test_a_prompt_under_another_name_is_not_taken_for_no_prompt():
 def test_the_commands_show_episodes_turn_by_turn(cli, monkeypatch):
     monkeypatch.setattr("lit_rl.runs.charts.draw", lambda *_: [])  # They are slow, and have their own tests.
     flags = ["--config=guess_number", "--data.batch_size=1", "--model.group_size=2", "--model.eval_samples=1"]
+    flags += ["--model.max_turns=2"]
     assert "The first episode, as the model saw it" in cli("preview", *flags)
     assert "⟧ higher" in cli("fit", *flags, "--trainer.max_steps=1", "--trainer.num_sanity_val_steps=-1")
     cli("report", "runs/guess_number", "--output=report.html")

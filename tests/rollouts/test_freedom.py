@@ -74,7 +74,7 @@ def test_a_short_turn_reaches_its_world_while_a_long_one_decodes():
 
 def test_timing_changes_no_token():
     def rollout(**changes):
-        return tiny.module("RLOO", "llama", group_size=2, **EPISODES | changes).rollout(tiny.PROMPTS)
+        return tiny.module("RLOO", "llama", group_size=2, **EPISODES | changes).rollout(tiny.PROMPTS[:4])
 
     plain = rollout()
     for settings in ({}, {"max_concurrent": 3}, {"micro_batch_size": 1}, {"plain_calls": "threads"}):

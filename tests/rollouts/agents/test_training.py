@@ -63,7 +63,7 @@ def test_a_game_gives_the_same_gradient_as_an_environment_and_as_an_agent(algori
     start, modules = tiny.weights(module(algorithm)), []
     for world in ({"environment": Game}, {"agent": game}):
         torch.manual_seed(0)
-        modules.append(module(algorithm, update_epochs=1, **world))
+        modules.append(module(algorithm, update_epochs=1, group_size=2, **world))
         history = tiny.fit(modules[-1], ROWS, steps=2, batch_size=2)
     assert history["sequences"] == [1, 1] and min(history["turns"]) > 1
     assert (tiny.weights(modules[0]) - start).abs().max() > 1e-3
@@ -249,7 +249,7 @@ def test_many_episodes_at_once_leave_nothing_behind():
     def held():
         return set(threading.enumerate()), len(os.listdir("/dev/fd"))
 
-    play(game, "ok", rows=ROWS)  # It starts the event loop, which lasts.
+    play(forgetful, "ok", rows=ROWS[:1])  # It starts the event loop, which lasts.
     threads, files = held()
     assert play(agent, "ok", rows=["a"] * count, max_concurrent=count).rewards.sum() == count
     assert held()[0] <= threads and held()[1] <= files
