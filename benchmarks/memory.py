@@ -36,13 +36,14 @@ SHAPES = {
     "other": ("llama", (640, 1536, 7, 10, 5, 16000), False, (40, 24, 300)),
 }
 LORA = ["--model.lora.r=16"]
+SHORT = ["--model.sampling.min_new_tokens=3", "--model.sampling.max_new_tokens=3"]  # Each token takes many gathers.
 SETUPS = {
     "full": [],
     "lora": LORA,
     "nf4": [*LORA, "--model.quantize=nf4"],
     "checkpointing": [*LORA, "--model.activation_checkpointing=true", "--data.batch_size=3"],
     "long": [*LORA, "--data.batch_size=1"],
-    "sharded": ["--trainer.strategy=fsdp2", "--trainer.devices=2", "--data.batch_size=1"],
+    "sharded": ["--trainer.strategy=fsdp2", "--trainer.devices=2", *SHORT],
 }
 
 
