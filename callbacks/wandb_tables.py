@@ -13,7 +13,7 @@ from lit_rl.errors import require_at_least
 from lit_rl.internals import wandb_options
 from lit_rl.runs.ranks import on_first_rank
 from lit_rl.terminal import as_text, response_of
-from lit_rl.training.settings import settings_of
+from lit_rl.training.logged_settings import settings_of
 from lit_rl.types import Sample
 
 MAX_CHARACTERS = 2000

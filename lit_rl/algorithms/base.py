@@ -26,9 +26,9 @@ from lit_rl.training.checks import check_trainer
 from lit_rl.training.evaluation import Evaluation, Evaluator, losses_of, on_all_ranks
 from lit_rl.training.futility import Futility
 from lit_rl.training.lightning_habits import Habits, running_fit
+from lit_rl.training.logged_settings import SettingsLogger
 from lit_rl.training.needs import Findings, Needs, findings_of
 from lit_rl.training.optimizers import Optimisers, Scheduler
-from lit_rl.training.settings import SettingsLogger
 from lit_rl.training.step import Step
 from lit_rl.types import Batch, Sample, View
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from lit_rl.sampling.memory import SCORES, queries_at_once
+from lit_rl.sampling.footprint import SCORES, queries_at_once
 
 ATTENTION = "lit_rl_slots"
 

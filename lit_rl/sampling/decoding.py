@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from lit_rl.models.policy import Policy
-from lit_rl.sampling.memory import batches
+from lit_rl.sampling.footprint import batches
 from lit_rl.sampling.prefill import extend_in_pieces, piece_width
 from lit_rl.types import Rows, Sequences
 

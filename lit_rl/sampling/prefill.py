@@ -12,7 +12,7 @@ from torch import Tensor
 from lit_rl.internals import attention_of
 from lit_rl.models.policy import Policy
 from lit_rl.models.probe import fault
-from lit_rl.sampling.memory import queries_at_once
+from lit_rl.sampling.footprint import queries_at_once
 from lit_rl.types import Sequences
 
 

@@ -15,8 +15,8 @@ from lit_rl.models.policy import Policy
 from lit_rl.sampling.beam import beam_search
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.decoding import Decoding, start_decoding
+from lit_rl.sampling.footprint import LOGITS, PREFILL_TOKENS
 from lit_rl.sampling.graphs import replays
-from lit_rl.sampling.memory import LOGITS, PREFILL_TOKENS
 from lit_rl.sampling.prepared import PreparedWeights, usual_room
 from lit_rl.sampling.responses import Guide, Responses
 from lit_rl.sampling.settings import Sampling

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lit_rl.models.network import align_left
 from lit_rl.models.policy import Policy
+from lit_rl.sampling.footprint import PREFILL_TOKENS, batches
 from lit_rl.sampling.graphs import Graphs
-from lit_rl.sampling.memory import PREFILL_TOKENS, batches
 from lit_rl.sampling.slots import Slots
 from lit_rl.types import Rows
 

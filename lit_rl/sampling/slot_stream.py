@@ -13,8 +13,8 @@ from torch import Tensor
 from lit_rl.models.network import align_left
 from lit_rl.models.policy import Policy
 from lit_rl.sampling.constraints import Stops
+from lit_rl.sampling.footprint import LOGITS, PREFILL_TOKENS
 from lit_rl.sampling.graphs import replays
-from lit_rl.sampling.memory import LOGITS, PREFILL_TOKENS
 from lit_rl.sampling.prepared import PreparedWeights
 from lit_rl.sampling.responses import Responses
 from lit_rl.sampling.slot_decoding import SlotDecoding

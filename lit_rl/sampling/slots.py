@@ -17,7 +17,7 @@ from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.network import align_left
 from lit_rl.models.policy import Policy
 from lit_rl.sampling.attention import ATTENTION
-from lit_rl.sampling.memory import ACCELERATOR_GRAIN, CPU_GRAIN, PREFILL_TOKENS, batches, round_up
+from lit_rl.sampling.footprint import ACCELERATOR_GRAIN, CPU_GRAIN, PREFILL_TOKENS, batches, round_up
 from lit_rl.types import Sequences
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from lit_rl.models.head import ACCELERATOR_TILE, CPU_TILE
 from lit_rl.runs import stacks
-from lit_rl.sampling.memory import PREFILL_TOKENS, sampler_bytes
+from lit_rl.sampling.footprint import PREFILL_TOKENS, sampler_bytes
 from lit_rl.sampling.prepared import GPU_SHARE, ROOM
 from lit_rl.training.anatomy import Anatomy
 from lit_rl.training.batching import CPU_TOKENS

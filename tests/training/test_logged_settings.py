@@ -8,7 +8,7 @@ from lit_rl.callbacks import WandbTables
 from lit_rl.datamodules import TextDataModule
 from lit_rl.engines.vllm import VLLM
 from lit_rl.rewards import Reward
-from lit_rl.training.settings import _plain
+from lit_rl.training.logged_settings import _plain
 from tests import tiny
 from tests.callbacks.test_wandb_tables import own_folders  # noqa: F401
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lit_rl import Sampling
 from lit_rl.sampling.attention import _causal
-from lit_rl.sampling.memory import batches, sampler_bytes
+from lit_rl.sampling.footprint import batches, sampler_bytes
 from lit_rl.sampling.sampler import Sampler
 from tests import tiny
 from tests.sampling.tensor_bytes import TensorBytes
@@ -71,7 +71,7 @@ def test_ten_times_the_history_takes_at_most_ten_times_the_memory(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_pieces_give_the_numbers_of_plain_transformers(name, monkeypatch):
     monkeypatch.setattr("lit_rl.sampling.attention.SCORES", 150)
-    monkeypatch.setattr("lit_rl.sampling.memory.SCORES", 150 if name in ("window", "capped", "sinks") else 2**20)
+    monkeypatch.setattr("lit_rl.sampling.footprint.SCORES", 150 if name in ("window", "capped", "sinks") else 2**20)
     monkeypatch.setattr("lit_rl.sampling.sampler.LOGITS", 3 * len(tiny.SYMBOLS))
     sampler, (long, *short) = sampler_for(MODELS[name](), prefill_tokens=12), texts(27, 3, 5)
     for completions in two_turns(sampler, [long, long, *short], texts(1, 14, 2, 4)):
