@@ -110,7 +110,7 @@ class Algorithm(Step):
         # These are added directly, since Lightning would replace them at each call, and say so.
         ours: list[Callback] = [Habits(trainer, stage), SettingsLogger(), Futility(self, self.needs())]
         ours += [Rescue(self, self.updates_once), resume.RandomStates()]
-        ours += [self.room.renewed()]
+        ours += [self.room.renewed(self)]
         trainer.callbacks = [c for c in trainer.callbacks if type(c) not in map(type, ours)] + ours
         Alarm.install(trainer)
         if stage == "fit":

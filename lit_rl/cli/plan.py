@@ -56,7 +56,7 @@ class Planner(App):
         require_positive(device_memory=self.config["device_memory"])
         self.notes: list[str] = []
         self.findings, devices = self._findings(), self._devices()
-        run = run_of(self.model, self.model.needs(), self.findings, devices)
+        run = run_of(self.model, self.findings, devices)
         limits = limits_for(run)
         phases, fits = memory.peaks(run, limits), memory.fits(run, limits)
         saves = self.config["trainer.enable_checkpointing"] is not False
@@ -160,7 +160,7 @@ class Planner(App):
                 module = self.build(**own | ({"lora": {"r": changes["lora.r"]}} if "lora.r" in changes else {}))
         except UsageError:  # such as `quantize` without `lora`
             return False
-        run = run_of(module, module.needs(), self.findings, replace(devices, mixed=mixed, sharded=sharded))
+        run = run_of(module, self.findings, replace(devices, mixed=mixed, sharded=sharded))
         return memory.fits(run, limits_for(run))
 
 
@@ -185,7 +185,7 @@ def _show(run: Run, plan: dict[str, Any], root: Path) -> None:
     rows = [["Memory", _gb(plan["host_bytes"])], ["Memory, to resume", _gb(plan["resume_host_bytes"])]]
     show_table("\nEach machine", ["", "GB"], [*rows, [f"Disk ({_gb(free)} free here)", _gb(plan["disk_bytes"])]])
     if limits["tokens"]:
-        show(f"A micro-batch has at most {limits['tokens']:,} tokens.")
+        show(f"A micro-batch has at most {limits['tokens']:,} tokens. A longer row goes alone.")
     if limits["slots"] and run.sampled and not run.served:
         show(f"At most {limits['slots']} responses are sampled at once.")
     for note in plan["notes"]:

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import psutil
 import torch
 from lightning import Callback, Trainer
 
+from lit_rl.models.network import Network
 from lit_rl.runs.ranks import gather, is_sharded
 from lit_rl.training.memory import PROCESS, Devices, Limits, Run, choose, needed, peaks
 from lit_rl.training.needs import findings_of
-from lit_rl.training.workload import run_of
+from lit_rl.training.workload import Planned, run_of
 from lit_rl.types import Rows
 
 T = TypeVar("T")
@@ -41,7 +42,17 @@ def limits_for(run: Run) -> Limits:
     return choose(run, run.size and run.size * SAMPLED_PER_TRAINED)
 
 
-def planned_peak(module: Any) -> int:
+class Divides(Protocol):
+    """What repeating a pass needs of a module."""
+
+    room: "Room"
+
+    @property
+    def network(self) -> Network: ...
+    def micro_batches(self, rows: Rows) -> list[Any]: ...
+
+
+def planned_peak(module: Divides) -> int:
     """The planned peak of a device's tensors in bytes, for a module whose Trainer has begun or ended a `fit`."""
     assert module.room.run is not None
     return max(peaks(module.room.run, module.room.limits).values())
@@ -53,23 +64,24 @@ class Room(Callback):
     Other limits round differently. So a checkpoint keeps them, and a resumed fit takes them again if they still fit.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Divides) -> None:
         self.module, self.limits = module, Limits()
         self.run: Run | None = None
+        self._planned: Planned | None = None
         self._saved: dict[str, Any] = {}
 
-    def renewed(self) -> "Room":
-        self.run, self._saved = None, {}
+    def renewed(self, planned: Planned) -> "Room":
+        self._planned, self.run, self._saved = planned, None, {}
         return self
 
     def on_train_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self.run is not None:
+        if self.run is not None or self._planned is None:
             return
         device, trains = trainer.strategy.root_device, trainer.state.fn == "fit"
         memory = min(gather(trainer, lambda: free_memory(device, trainer.num_devices)))
         counts, mixed = (trainer.world_size, trainer.num_devices), "mixed" in trainer.precision
         devices = Devices(memory, device.type != "cpu", *counts, is_sharded(trainer), mixed)
-        run = self.run = run_of(self.module, self.module.needs(), findings_of(trainer), devices, trains)
+        run = self.run = run_of(self._planned, findings_of(trainer), devices, trains)
         self.limits = limits_for(run)
         if trains and self._saved.get("for") == self._purpose():
             saved = Limits(**self._saved["limits"])

@@ -1,9 +1,9 @@
 """From a module and what its data module found to the `Run` whose memory is planned."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from lit_rl.models.network import Network
 from lit_rl.models.policy import Policy
 from lit_rl.models.reference import Reference
 from lit_rl.rewards.base import Reward
+from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.training.anatomy import Anatomy, weigh
 from lit_rl.training.memory import Devices, Run, Sequences
 from lit_rl.training.needs import Findings, Needs, PolicyNeeds
@@ -19,31 +20,76 @@ from lit_rl.training.needs import Findings, Needs, PolicyNeeds
 FEW_WEIGHTS = 2**24  # So few take little memory with any optimiser.
 
 
-def run_of(module: Any, needs: Needs, findings: Findings, devices: Devices, trains: bool = True) -> Run:
-    """`module` is an algorithm, with or without its weights. A setting that it lacks plays no part."""
+class _Optimisers(Protocol):
+    @property
+    def make(self) -> Callable[..., torch.optim.Optimizer] | None: ...
 
-    def setting(name: str, default: Any = 0) -> Any:
-        return getattr(module, name, default)
 
-    network: Network = module.network
+class _Source(Protocol):
+    rules: Rules
+
+
+class Planned(Protocol):
+    """What the plan reads of every algorithm, with or without its weights."""
+
+    reference: Policy | None
+    whole_groups: bool
+    micro_batch_size: int | None
+    micro_batch_tokens: int | None
+
+    @property
+    def network(self) -> Network: ...
+    @property
+    def optimisers(self) -> _Optimisers: ...
+    @property
+    def hparams(self) -> Any: ...
+    def needs(self) -> Needs: ...
+    def children(self) -> Iterator[nn.Module]: ...
+
+
+class _Generative(Planned, Protocol):
+    """One whose needs are `PolicyNeeds`."""
+
+    needs_reference: bool
+    group_size: int
+    eval_samples: int
+    source: _Source
+
+
+class _Online(_Generative, Protocol):
+    """One that trains on prompts."""
+
+    updates_per_epoch: int
+    kl_estimator: str
+    keeps_states: bool
+    engine: object
+    max_lag: int
+
+
+def run_of(module: Planned, findings: Findings, devices: Devices, trains: bool = True) -> Run:
+    network, needs = module.network, module.needs()
+    online = cast(_Online, module) if needs.view == "prompts" else None
     model, given = Anatomy(network.core), module.reference
-    reference = Anatomy(given.core) if isinstance(given, Reference) else model if setting("needs_reference") else None
+    reference = Anatomy(given.core) if isinstance(given, Reference) else None
     heads = weigh(nn.ModuleList(part for part in module.children() if not isinstance(part, Network)))
-    rows, online = findings.batches.batch_size if findings.batches else 1, needs.view == "prompts"
+    rows = findings.batches.batch_size if findings.batches else 1
     group = 2 if needs.view == "pairs" or findings.kind == "pairs" else 1
     reply = max(findings.longest_reply, 1)
     batch, sampled = Sequences(rows * group, max(findings.longest_row - reply, 0), reply, group), None
     rewards, truncates = [], False
     if isinstance(needs, PolicyNeeds):
+        generative = cast(_Generative, module)
+        reference = reference or (model if generative.needs_reference else None)
         rewards = [found for part in needs.reward.parts.values() for found in _models_of(part)]
         truncates = any(s.top_p < 1 or s.exploration for s in (needs.sampling, needs.eval_sampling))
         if online or findings.longest_prompt:
-            sampled = _sampled(module, needs, findings, rows, trains)
+            sampled = _sampled(generative, needs, findings, rows, trains)
         if online and sampled:
-            group, trained = module.group_size, _sampled(module, needs, findings, rows, trains, evaluates=not trains)
-            batch = Sequences(math.ceil(trained.rows / module.updates_per_epoch), trained.prompt, trained.reply, group)
-    exact_kl = online and reference is not None and module.kl_estimator == "exact"
-    served = trains and setting("engine")
+            group, trained = online.group_size, _sampled(online, needs, findings, rows, trains, evaluates=not trains)
+            batch = Sequences(math.ceil(trained.rows / online.updates_per_epoch), trained.prompt, trained.reply, group)
+    exact_kl = bool(online and reference and online.kl_estimator == "exact")
+    served = bool(trains and online and online.engine)
+    make = module.optimisers.make
     return Run(
         devices=devices,
         model=model,
@@ -51,27 +97,27 @@ def run_of(module: Any, needs: Needs, findings: Findings, devices: Devices, trai
         rewards=tuple(rewards),
         heads=heads.count,
         trained_heads=heads.trained,
-        moments=_moments(module.optimisers.make) if model.whole.trained > FEW_WEIGHTS else 2.0,
+        moments=_moments(make) if make and model.whole.trained > FEW_WEIGHTS else 2.0,
         narrow=network.frozen_dtype.itemsize,
         checkpointing=bool(module.hparams.get("activation_checkpointing")),
         packs=_packs(network),
         trains=trains,
-        online=online,
+        online=bool(online),
         exact_kl=exact_kl,
         batch=batch,
         unit=group if module.whole_groups else 1,
         size=module.micro_batch_size,
         tokens=module.micro_batch_tokens,
         sampled=sampled,
-        served=bool(served),
+        served=served,
         truncates=truncates,
-        states=2 if exact_kl else int(setting("keeps_states")),
-        lag=setting("max_lag") if trains and not served else 0,
+        states=2 if exact_kl else int(bool(online and online.keeps_states)),
+        lag=online.max_lag if online and trains and not served else 0,
     )
 
 
 def _sampled(
-    module: Any, needs: PolicyNeeds, findings: Findings, rows: int, trains: bool, evaluates: bool = True
+    module: _Generative, needs: PolicyNeeds, findings: Findings, rows: int, trains: bool, evaluates: bool = True
 ) -> Sequences:
     """The larger of a rollout and a batch of evaluation. Observations count only through `max_episode_tokens`."""
     kinds = [(module.group_size, needs.sampling)] * (trains and needs.view == "prompts")
@@ -98,10 +144,10 @@ def _models_of(reward: Reward) -> Iterator[tuple[Anatomy, int]]:
             yield from _models_of(model)
         elif isinstance(model, nn.Module) and hasattr(model, "get_input_embeddings"):
             with suppress(NotImplementedError, AttributeError):  # It may be no model of text.
-                yield Anatomy(model), getattr(reward, "batch_size", 32)
+                yield Anatomy(model), getattr(reward, "batch_size", None) or 32
 
 
-def _moments(make: Any) -> float:
+def _moments(make: Callable[..., torch.optim.Optimizer]) -> float:
     """How much state this optimiser keeps for each byte of weights, found by one step on one matrix."""
     weight = nn.Parameter(torch.ones(128, 128))
     weight.grad = torch.ones_like(weight)
