@@ -15,7 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lit_rl.internals import current_hook, forget_metric, has_trainer
 from lit_rl.models.allocator import keep_freed_memory
 from lit_rl.runs.checkpoint import CheckedIO
-from lit_rl.runs.ranks import is_sharded
+from lit_rl.runs.fsdp import will_shard
 from lit_rl.terminal import show_table
 
 # Lightning's warnings that do not apply.
@@ -54,7 +54,7 @@ class Habits(Callback):
                     setattr(callback, name, partial(_counting_from_one, getattr(callback, name)))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not is_sharded(trainer):  # A model that was sharded may not fit on one device.
+        if not will_shard(trainer):  # A model that was sharded may not fit on one device.
             _PARKED[pl_module] = pl_module.device, trainer.strategy.root_device
         if self._prints_results and trainer.is_global_zero:
             results = sorted(trainer.callback_metrics.items())

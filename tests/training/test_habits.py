@@ -4,6 +4,7 @@ import csv
 import shutil
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -17,6 +18,7 @@ from lit_rl import DPO, GRPO, PPO, SFT, UsageError
 from lit_rl.callbacks import SafeCheckpoint
 from lit_rl.datamodules import IMDBDataModule, TextDataModule
 from lit_rl.datamodules.serving.collate import collate
+from lit_rl.training.lightning_habits import Habits, back_to_its_device
 from tests import tiny
 
 MEND = r"Pass a TextDataModule with the rows"
@@ -134,3 +136,12 @@ def test_a_misnamed_argument_is_told_ours_before_anything_loads(cls, name, mend)
     with pytest.raises(TypeError, match=f"{cls.__name__} has no argument `{name}`. {mend}") as error:
         cls("no/such/thing", **{name: 2})
     assert isinstance(error.value, UsageError)
+
+
+@pytest.mark.parametrize(("strategy", "afterwards"), [("ddp", "meta"), ("fsdp2", "cpu")])
+def test_a_module_that_was_sharded_does_not_go_whole_to_one_device(strategy, afterwards):
+    module, trainer = tiny.module("SFT"), tiny.trainer(strategy=strategy, accelerator="cpu")
+    with mock.patch.object(type(trainer.strategy), "root_device", torch.device("meta")):
+        Habits(trainer, "fit").teardown(trainer, module, "fit")  # By then the strategy has let go of its shards.
+    back_to_its_device(module)
+    assert module.device.type == afterwards
