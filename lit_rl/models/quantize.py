@@ -99,6 +99,11 @@ def _deferred_nf4() -> type:
             self.fill()
             return self.__deepcopy__(memo)
 
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            """For `ddp_spawn`. A parameter's own would leave out the scales, and the class that moves them."""
+            self.fill()
+            return type(self), (self.data, False), self.__getstate__()
+
     return Params4bit
 
 

@@ -24,6 +24,7 @@ from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
 from lit_rl.runs.manifest import check_format, describe, plain
 from lit_rl.runs.module import Module
+from lit_rl.runs.saving import write
 from lit_rl.runs.stored_reference import MARK, PREFIX, has_other_reference, name_of, restore_reference
 
 KEY = "lit_rl"
@@ -133,7 +134,14 @@ def _reading(path: object) -> Iterator[None]:
 
 
 class CheckedIO(TorchCheckpointIO):
-    """Lightning's own reader, which names a damaged file."""
+    """Lightning's own reader, which names a damaged file, and a writer that never changes a file in place."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """Lightning's would copy over the old file, from which a loaded module may still have to read its weights."""
+        if "://" in os.fspath(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+        else:
+            write(checkpoint, Path(path).expanduser())
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         with _reading(path):

@@ -59,7 +59,8 @@ def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | 
     require(not folder.is_file(), f"{folder} is a file. Export to a folder.")
     network = module.network
     with writing(folder), tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as temporary:
-        staging = Path(temporary)
+        # Scratch files must lie outside it: on NFS, one that is mapped keeps a name, and cannot be moved or removed.
+        staging, near = Path(temporary), folder.parent
         adapter = is_adapted(network.model) and not merge
         tokens = token_config(network.core)
         if generates(module):
@@ -69,8 +70,8 @@ def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | 
         if adapter:
             _save_adapter(network, staging, folder, tokens)
         else:
-            model = _merged(module, staging) if is_adapted(network.model) else network.model
-            _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens)
+            model = _merged(module, near) if is_adapted(network.model) else network.model
+            _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens, near)
         framing = (module.codec if generates(module) else cast(Scorer, network).reading).framing
         with_defaults(module.tokenizer, framing).save_pretrained(staging)
         heads = {key: value.detach().cpu().clone().contiguous() for key, value in head_state(module).items()}
@@ -101,12 +102,12 @@ def _move_into(staging: Path, folder: Path) -> None:
         entry.replace(folder / entry.name)
 
 
-def _save_model(model: Any, folder: Path, dtype: str | torch.dtype | None, tokens: Any) -> None:
+def _save_model(model: Any, folder: Path, dtype: str | torch.dtype | None, tokens: Any, near: Path) -> None:
     model, dtype = sharing_copy(model), resolve_dtype(dtype)
     kept = kept_in_fp32(model, dtype)
     floats = [(name, x) for name, x in (*model.named_parameters(), *model.named_buffers()) if x.is_floating_point()]
     wanted = {x: torch.float32 if name in kept else dtype for name, x in floats}
-    move_to_file({x: kind for x, kind in wanted.items() if x.dtype != kind or isinstance(x, Deferred)}, folder)
+    move_to_file({x: kind for x, kind in wanted.items() if x.dtype != kind or isinstance(x, Deferred)}, near)
     if model.can_generate():
         model.generation_config = tokens
     model.save_pretrained(folder)
@@ -142,7 +143,7 @@ def _save_adapter(network: Network, staging: Path, destination: Path, tokens: An
     base, before = config.base_model_name_or_path, dict(vars(config))
     try:
         if network.source is None:
-            _save_model(sharing_copy(model).unload(), staging / BASE_FOLDER, None, tokens)
+            _save_model(sharing_copy(model).unload(), staging / BASE_FOLDER, None, tokens, destination.parent)
             config.base_model_name_or_path = str(destination / BASE_FOLDER)
             if initialisation(model).startswith(CHANGES_BASE):  # That base has been changed already.
                 config.init_lora_weights = True

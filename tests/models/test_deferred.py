@@ -1,6 +1,10 @@
 """Weights stay in their files until they are used, and are then what transformers would have loaded."""
 
 import copy
+import pickle
+import shutil
+import tempfile
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -70,3 +74,29 @@ def test_nf4_waits_for_its_device_and_then_gives_the_bytes_that_transformers_doe
     ours = {name.replace(".base_layer", ""): x for name, x in module.policy.core.state_dict().items()}
     assert any("absmax" in name for name in plain)
     assert_close({name: ours[name] for name in plain}, plain, atol=0, rtol=0, check_device=False)
+
+
+def test_a_loaded_module_keeps_its_weights_when_the_trainer_saves_over_their_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "move", shutil.copyfile)  # as from a temporary folder on another file system
+    module, path = tiny.module("SFT", source=in_bf16(tmp_path / "model"), lr=0.1), tmp_path / "run" / "best.ckpt"
+    tiny.fit(module)
+    module.trainer.save_checkpoint(path)
+    loaded, expected = lit_rl.SFT.load_from_checkpoint(path), tiny.weights(module)
+    tiny.fit(module)
+    module.trainer.save_checkpoint(path)
+    assert unread(loaded) and torch.equal(tiny.weights(loaded), expected)
+    assert not torch.equal(tiny.weights(lit_rl.SFT.load_from_checkpoint(path)), expected)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_an_export_holds_no_scratch_file_where_a_mapped_one_keeps_its_name(tmp_path, monkeypatch, lora):
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(tempfile.NamedTemporaryFile, prefix=".nfs", delete=False))
+    tiny.module("SFT", source=in_bf16(tmp_path / "model"), lora=lora).export(tmp_path / "export", merge=True)
+    assert list(tmp_path.rglob(".nfs*")) and not list((tmp_path / "export").rglob(".nfs*"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"r": 2}, "quantize": "nf4"}])
+def test_unread_weights_reach_a_spawned_process(tmp_path, settings):
+    module = tiny.module("SFT", source=in_bf16(tmp_path), **settings)
+    sent = pickle.loads(pickle.dumps(module))
+    assert_close(sent.log_probs(tiny.PROMPTS, tiny.REPLIES), module.log_probs(tiny.PROMPTS, tiny.REPLIES))
