@@ -11,6 +11,7 @@ import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 MADV_HUGEPAGE = 14  # from mman.h
+MOST_WEIGHTS = 2**31  # A larger model's temporary tensors leave holes of several gigabytes, so it keeps nothing.
 
 
 def keep_freed_memory(keep: bool) -> None:

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lit_rl.internals import current_hook, forget_metric, has_trainer
-from lit_rl.models.allocator import keep_freed_memory
+from lit_rl.models.allocator import MOST_WEIGHTS, keep_freed_memory
 from lit_rl.runs.checkpoint import CheckedIO
 from lit_rl.runs.fsdp import will_shard
 from lit_rl.terminal import show_table
@@ -38,7 +38,7 @@ class Habits(Callback):
         for message in HARMLESS:
             warnings.filterwarnings("ignore", message)
         if trainer.strategy.root_device.type == "cpu":
-            keep_freed_memory(True)
+            keep_freed_memory(sum(p.numel() for p in trainer.lightning_module.parameters()) < MOST_WEIGHTS)
         # Lightning's table of results would read a reward's name as markup, so `teardown` prints it instead.
         loop = {"validate": trainer.validate_loop, "test": trainer.test_loop}.get(stage)
         self._prints_results = loop is not None and loop.verbose
