@@ -17,7 +17,6 @@ from transformers.pytorch_utils import Conv1D
 from lit_rl.models.kernels import fp32_linear, in_panels, suits_panels
 from lit_rl.models.load import is_adapted
 from lit_rl.models.policy import Policy
-from lit_rl.models.quantize import is_quantised
 
 # The copies take at most this many bytes, or this share of a GPU. Layers that do not fit run as they are.
 ROOM, GPU_SHARE = 2**32, 1 / 4
@@ -39,7 +38,6 @@ class PreparedWeights:
         with policy.autocast():
             casts = torch.is_autocast_enabled(device.type)
             self.dtype = torch.get_autocast_dtype(device.type) if casts else torch.float32
-        self.quantised = any(map(is_quantised, policy.modules()))  # Unpacking then takes far longer than panels save.
         if policy.sharded:  # A sharded layer has its weights only while it runs.
             return
         with torch.autocast(device.type, enabled=False):
@@ -76,7 +74,7 @@ class PreparedWeights:
     def _dense(self, layer: Any) -> None:
         weight, bias = _matrix(layer), layer.bias
         if weight.dtype == self.dtype:
-            if suits_panels(weight) and not self.quantised and self._fits(weight, self.dtype):
+            if suits_panels(weight) and self._fits(weight, self.dtype):
                 self.forwards[layer] = in_panels(weight, bias, layer.forward)
         elif self.dtype != torch.float32 and self._fits(weight, self.dtype):
             if layer in self._in_head:
