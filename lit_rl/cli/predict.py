@@ -1,5 +1,6 @@
 """`lit-rl predict`: responses to a file or to typed prompts, each with its reward."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +18,7 @@ from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
 from lit_rl.rollouts.refusals import check_agent_worked
 from lit_rl.terminal import as_text, response_of, show, show_table
-from lit_rl.training.metrics import deciding_reward, pass_at_k
+from lit_rl.training.metrics import PASS_MARK, deciding_reward, pass_at_k
 from lit_rl.types import Sample
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
@@ -31,6 +32,11 @@ class Predict(App):
         parser.add_argument("--output", help="A .jsonl, .csv or .tsv file for the input's rows and their responses.")
         parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
         parser.add_argument("--best", action="store_true", help="Keep only each prompt's best, as data for SFT.")
+        parser.add_argument(
+            "--min_reward",
+            type=float | None,
+            help="Leave out candidates that score less, and write the others as data for SFT.",
+        )
         parser.add_argument(
             "--pairs",
             action="store_true",
@@ -49,6 +55,7 @@ class Predict(App):
         config = self.config
         require_at_least(1, candidates=config["candidates"])
         require_at_least(0, margin=config["margin"])
+        require(not math.isnan(config["min_reward"] or 0), "--min_reward must be a number.")
         require(config["pairs"] or not config["margin"], "--margin is a setting of --pairs. Add that, or remove it.")
         require(not (config["prompts"] and config["input"]), "Give --prompts or --input, but not both.")
         require(
@@ -72,14 +79,17 @@ class Predict(App):
             self._set_sampling(module, data.splits["predict"][""].summary.columns)
         chooses = module.view == "texts" or data.findings.labels
         require(not (chooses and config["pairs"]), "--pairs needs responses, and this model only scores or labels.")
+        require(
+            not data.findings.labels or module.view == "texts" or config["min_reward"] is None,
+            "--min_reward needs rewards, and this model only labels.",
+        )
         batches = self.trainer.predict(module, datamodule=data, return_predictions=True)
         if not self.trainer.is_global_zero:
             return
         samples = [sample for batch in batches or () for sample in batch]
         check_agent_worked(samples)
-        groups = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
-        if config["best"]:
-            groups = [[max(group, key=_rank)] for group in groups]
+        every = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
+        groups = self._chosen(every)
         if config["output"]:
             output = Path(config["output"]).expanduser()
             table = output.suffix.lower() in DELIMITERS
@@ -90,8 +100,34 @@ class Predict(App):
             headline = deciding_reward(module.reward, module.pass_by, samples)
             passes = {name: x for name, x in pass_at_k(samples, headline).items() if ("/" in name) != bool(headline)}
             show(", ".join(f"{name}: {chance:.3f}" for name, chance in passes.items()))
+        if (least := config["min_reward"]) is not None:
+            passed = sum(len(self._passing(group)) for group in every)
+            show(f"{passed} of {len(samples)} candidates reach {least:g}, for {len(groups)} of {len(every)} prompts")
         if config["output"]:
             show(f"Wrote {len(rows)} rows to {config['output']}")
+
+    @property
+    def _choosing_flags(self) -> list[str]:
+        """Those that were given of the flags that choose among candidates."""
+        config = self.config
+        given = {"best": config["best"], "pairs": config["pairs"], "min_reward": config["min_reward"] is not None}
+        return [f"--{flag}" for flag, is_given in given.items() if is_given]
+
+    def _chosen(self, groups: list[list[Sample]]) -> list[list[Sample]]:
+        if self.config["min_reward"] is not None:
+            kept = [(group, self._passing(group)) for group in groups]
+            if self.config["pairs"]:  # The rejected reply may score less.
+                kept = [(group, own and [*own, min(_scored(group), key=_rank)]) for group, own in kept]
+            groups = [own for _, own in kept if own]
+        return [[max(group, key=_rank)] for group in groups] if self.config["best"] else groups
+
+    def _passing(self, group: list[Sample]) -> list[Sample]:
+        """Where a weighted part did not score a candidate, its group's mean stands in, which earns it no pass."""
+        parts = {} if self.model.view == "texts" else self.model.reward.parts
+        weighted = [name for name, part in parts.items() if part.weight]
+        given = [name for name in weighted if any(sample["rewards"][name] is not None for sample in group)]
+        whole = [sample for sample in group if all(sample["rewards"][name] is not None for name in given)]
+        return [sample for sample in whole if reaches(sample["reward"], self.config["min_reward"])]
 
     def _set_sampling(self, module: GenerativeAlgorithm, columns: list[str]) -> None:
         count = module.eval_samples = self.config["candidates"]
@@ -103,14 +139,14 @@ class Predict(App):
         for name, column in module.reward.missing_columns(columns):
             lack, part = f"The reward {name} needs `{column}`, which these rows lack", module.reward.parts.get(name)
             require(
-                not (part and part.weight and (self.config["best"] or self.config["pairs"])),
-                f"{lack}, so no candidate can be called the best. Add that column, or give another --model.reward.",
+                not (part and part.weight and self._choosing_flags),
+                f"{lack}, so the candidates cannot be judged. Add that column, or give another --model.reward.",
             )
             rank_zero_warn(f"{lack}, so it is left out.")
             module.reward.parts.pop(name, None)
         scores = module.reward or module.source.rules.author
-        for flag in ("best", "pairs"):
-            require(scores or not self.config[flag], f"--{flag} needs a reward to choose by. Give --model.reward.")
+        for flag in self._choosing_flags:
+            require(scores, f"{flag} needs a reward to choose by. Give --model.reward.")
         require(
             not (self.config["pairs"] and module.source.rules.interactive),
             "A pair holds two single replies, so --pairs cannot be made of episodes of several turns.",
@@ -127,7 +163,7 @@ class Predict(App):
                 names += [name for name in ("turns", "figures", "failure") if name in sample]
                 added = {name: sample[name] for name in (["reward"] if self.model.view == "texts" else names)}
                 result = dict(row)
-                if self.config["best"] and "response" in added:
+                if self._choosing_flags and "response" in added:
                     result = with_new_reply(row, sample, data.columns, table)
                 elif "turns" in sample:
                     added |= episode_columns(sample)
@@ -136,6 +172,15 @@ class Predict(App):
                         key = f"new_{key}"
                     result[key] = value
                 yield result
+
+
+def reaches(score: float | None, mark: float) -> bool:
+    """A sum may fall short of its mark by rounding."""
+    return score is not None and score >= mark - (1 - PASS_MARK) * abs(mark)
+
+
+def _scored(group: list[Sample]) -> list[Sample]:
+    return [sample for sample in group if sample["reward"] is not None]
 
 
 def _rank(sample: Sample) -> tuple[bool, float, int]:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from lit_rl import UsageError
+from lit_rl import Observation, UsageError
 from lit_rl.cli.output import write_output
 from lit_rl.cli.training_rows import pairs, with_new_reply
 from lit_rl.datamodules.reading.layouts import parse_row
 from lit_rl.datamodules.reading.sources import read_source
-from lit_rl.runs.folder import read_rows
+from lit_rl.runs.folder import read_metrics, read_rows
 from tests import rows
 from tests.rollouts.games import agent, chat_tokenizer, play
 from tests.rollouts.test_tools import call, repeat, tagged
@@ -85,3 +85,50 @@ def test_best_and_then_sft(cli, saved):
     assert [example.reply for example in read_back("best.jsonl")] == responses
     assert "OLD" not in responses and len(responses) == 10
     assert "Add that column" in cli(*predict, f"--input={given}", "--model.reward=FinalAnswer", fails=True)
+
+
+def by_place(completions):
+    """For four candidates of each of two prompts. 0.7 + 0.1 is a little less than 0.8."""
+    return [0.7 + 0.1, None, 0.79, 2, -1, 0, 0.5, 0.5]
+
+
+class Twice:
+    def step(self, reply):
+        return Observation("again")
+
+
+@pytest.mark.parametrize("form", ["plain", "chat", "plain episode", "chat episode"])
+def test_rejection_sampling_is_two_commands(cli, saved, form):
+    model = f"--model.policy={saved('chat')}"
+    given = [{"prompt": "so"}, {"prompt": "a"}] if "plain" in form else [{"messages": CHAT}, {"messages": [USER]}]
+    predict = ["predict", "--model=RLOO", model, "--model.sampling={max_new_tokens: 3, min_new_tokens: 3}"]
+    predict += [f"--input={rows.save('in.jsonl', given)}", f"--model.reward={__name__}.by_place", "--candidates=4"]
+    predict += [f"--model.environment={__name__}.Twice", "--model.max_turns=2"] * ("episode" in form)
+    assert "2 of 8 candidates reach 0.8, for 1 of 2 prompts" in cli(*predict, "--min_reward=0.8", "--output=kept.jsonl")
+    kept = list(read_rows(Path("kept.jsonl")))
+    assert [row["reward"] for row in kept] == pytest.approx([0.8, 2])
+
+    naming = ["--data.columns.completion=response"] * (form == "plain")
+    cli("fit", "--model=SFT", model, "--data.train=kept.jsonl", *naming, "--trainer.max_steps=1")
+    assert read_metrics(Path("runs/sft/metrics.csv"))[0]["train/grad_norm"] > 0
+    for row, example in zip(kept, [] if naming else read_back("kept.jsonl"), strict=not naming):
+        replies = [turn["content"] if example.is_chat else turn for turn in example.turns[1::2]]
+        assert replies == [turn["reply"] for turn in row.get("turns", [{"reply": row["response"]}])]
+        assert len(replies) == 1 + ("episode" in form)
+
+
+def test_min_reward_with_other_choices(cli, saved):
+    bare = "predict", "--model=SFT", f"--model.policy={saved('gpt2')}", "--model.sampling.max_new_tokens=3"
+    bare += "--prompts", "so", "a", "--candidates=4", "--output=out.jsonl"
+
+    def written(*flags):
+        cli(*bare, f"--model.reward={__name__}.by_place", *flags)
+        return list(read_rows(Path("out.jsonl")))
+
+    assert [row["reward"] for row in written("--min_reward=0")][3:] == [0, 0.5, 0.5]
+    assert [row["reward"] for row in written("--min_reward=0.6", "--best")] == [2]
+    assert [(row["chosen_reward"], row["rejected_reward"]) for row in written("--min_reward=1", "--pairs")] == [
+        (2, 0.79)
+    ]
+    assert written("--min_reward=3") == []
+    assert "--min_reward needs a reward" in cli(*bare, "--min_reward=0", fails=True)
