@@ -1,6 +1,8 @@
 """`lit-rl plan`: the memory and the disk that `fit` would take. It reads configs and data, and no weights."""
 
+import copy
 import json
+import math
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -143,10 +146,14 @@ class Planner(App):
                     found.append(chosen)
                     yield changes
         for count in (2**power for power in range(1, 10) if 2**power > run.devices.count):
+            data = copy.copy(self.datamodule)  # The same global batch is divided among more devices.
+            data.batch_size = math.ceil(data.batch_size * run.devices.count / count)
             devices = replace(run.devices, count=count, sharded=True)
-            if memory.fits(larger := replace(run, devices=devices), limits_for(larger)):
-                nodes = {"trainer.num_nodes": count // 8} if count > 8 else {}
-                yield {"trainer.strategy": "fsdp2", "trainer.devices": min(count, 8)} | nodes
+            larger = run_of(self.model, replace(self.findings, batches=data), devices)
+            if memory.fits(larger, limits_for(larger)):
+                more = {"trainer.strategy": "fsdp2", "trainer.devices": min(count, 8)}
+                more |= {"trainer.num_nodes": count // 8} if count > 8 else {}
+                yield more | {"data.batch_size": data.batch_size}
                 return
 
     def _fits(self, devices: Devices, changes: dict[str, Any]) -> bool:
@@ -166,7 +173,9 @@ class Planner(App):
 
 def _flags(changes: dict[str, Any]) -> str:
     values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in changes.items()}
-    return " ".join(f"--{'' if name.startswith('trainer.') else 'model.'}{name} {x}" for name, x in values.items())
+    return " ".join(
+        f"--{'' if name.startswith(('trainer.', 'data.')) else 'model.'}{name} {x}" for name, x in values.items()
+    )
 
 
 def _gb(size: float) -> str:
@@ -192,6 +201,10 @@ def _show(run: Run, plan: dict[str, Any], root: Path) -> None:
         show(note)
     verdict = f"in {_gb(devices.memory)} GB, of which tensors can use {_gb(max(devices.usable, 0))}"
     show(f"\nIt {'fits' if plan['fits'] else 'does not fit'} {verdict}. The peak is {_gb(plan['device_bytes'])} GB.")
+    if plan["disk_bytes"] > free:
+        show(f"The run folder needs {_gb(plan['disk_bytes'])} GB, which is more than is free on this disk.")
+    if plan["resume_host_bytes"] > (installed := psutil.virtual_memory().total):
+        show(f"The run needs a machine with more memory than this one's {_gb(installed)} GB.")
     if plan["would_fit"]:
         show("It would fit with any one of these lines:\n" + "\n".join(f"  {flags}" for flags in plan["would_fit"]))
     elif not plan["fits"]:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -52,10 +53,20 @@ def test_long_responses_are_divided_to_fit(plan):
 
 
 def test_the_settings_that_it_proposes_do_fit(plan):
-    refused = plan(*GPU, "--device_memory=12")
+    small = [*GPU, "--device_memory=24", "--data.batch_size=16"]
+    refused = plan(*small)
     assert not refused["fits"] and "does not fit" in refused["printed"] and refused["would_fit"]
     for flags in refused["would_fit"]:
-        assert flags in refused["printed"] and plan(*GPU, "--device_memory=12", *flags.split())["fits"]
+        assert flags in refused["printed"] and plan(*small, *flags.split())["fits"]
+    shared = dict(zip(*[iter(refused["would_fit"][-1].split())] * 2, strict=True))
+    assert int(shared["--trainer.devices"]) * int(shared["--data.batch_size"]) == 16
+
+
+def test_it_says_when_this_machines_disk_or_memory_is_too_small(plan, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1e9))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2e9, available=2e9))
+    printed = plan(*GPU, "--device_memory=80")["printed"]
+    assert "more than is free on this disk" in printed and "than this one's 2.0 GB" in printed
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "DPO", "ILQL", "RewardModel", "Distill"])
