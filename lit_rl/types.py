@@ -8,13 +8,17 @@ from a token's id.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_rl.text.example import Example, Prompt
+from lit_rl.text.messages import FIRST_PICTURE_ID as FIRST_PICTURE_ID
+
+if TYPE_CHECKING:
+    from lit_rl.text.pictures import Picture
 
 __all__ = ["Batch", "Example", "MicroBatch", "OnlineBatch", "Prompts", "Rollout", "Rows", "ScoredBatch", "Sequences"]
 
@@ -39,12 +43,16 @@ class Rows:
     Fields named `prompt_*` are padded on the left, and other matrices on the right. Adjacent rows with
     the same prompt share its computation. `group_size` adjacent rows belong together: the samples of one
     prompt, or the two sides of a pair.
+
+    An id of at least `FIRST_PICTURE_ID` is one token of a picture. `pictures` keeps each row's pictures alive, so
+    that those ids can be looked up, and is None where no row has any.
     """
 
     prompt_ids: Tensor
     prompt_mask: Tensor
     group_size: int = 1
     extras: dict[str, Tensor] = field(default_factory=dict)
+    pictures: "list[tuple[Picture, ...]] | None" = None
 
     def __len__(self) -> int:
         return len(self.prompt_ids)
@@ -112,8 +120,11 @@ class Rows:
             side = "left" if name.startswith("prompt_") else "right"
             return pad_sequence([row for part in parts for row in part], batch_first=True, padding_side=side)
 
+        every = [self, *others]
+        if any(rows.pictures is not None for rows in every):
+            every = [replace(rows, pictures=rows.pictures or [()] * len(rows)) for rows in every]
         names = [f.name for f in fields(self)] if others else []
-        return replace(self, **{n: joined(n, [getattr(rows, n) for rows in (self, *others)]) for n in names})
+        return replace(self, **{n: joined(n, [getattr(rows, n) for rows in every]) for n in names})
 
     def _map(self, change: Callable[[str, Any], Any]) -> Self:
         def visit(name: str, value: Any) -> Any:

@@ -14,6 +14,9 @@ from lit_rl.errors import UsageError, require
 
 Message = dict[str, Any]
 
+FIRST_PICTURE_ID = 2**32  # Among token ids, one of at least this stands for a token of the picture that has that id.
+PICTURE_TAG = "Qz7picture7zQ"  # Opens what stands for a picture in a rendered chat.
+
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
 ROLES |= {"observation": "tool", "function": "tool", "ipython": "tool"}

@@ -1,0 +1,153 @@
+"""A model's own processor, which says what tokens and what pixels stand for a picture.
+
+In a rendered chat a picture is a short tag with its id. Tokenising puts the processor's own text in the tag's place,
+and then the picture's id wherever that text has the model's image token.
+"""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import transformers
+
+from lit_rl.errors import UsageError, require
+from lit_rl.text.messages import PICTURE_TAG
+from lit_rl.text.pictures import Picture, picture_of
+
+_TAGS = re.compile(rf"{PICTURE_TAG}(\d+)Q")
+SIZES_KEPT = 4096
+
+
+class Processing:
+    """The processor is loaded when the first picture needs it.
+
+    Args:
+        source: A hub name, a folder, or a processor, which is left as it is.
+        image_token_id: The token that the model swaps for a picture's features, as its config has it.
+        settings: Changes to the image processor's own.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        image_token_id: int,
+        settings: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.source, self.image_token_id, self.trust_remote_code = source, image_token_id, trust_remote_code
+        self.settings = dict(settings or {})
+        self._texts: dict[tuple[int, int], tuple[str, int]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Processing":
+        return self  # A policy's copies see as it does.
+
+    @cached_property
+    def processor(self) -> Any:
+        """With `settings` as its defaults."""
+        processor = self._loaded() if isinstance(self.source, str | os.PathLike) else self.source
+        require(
+            hasattr(processor, "image_processor") and getattr(processor, "image_token", None),
+            f"A {type(processor).__name__} cannot put images in a text. Pass the model's own `processor`.",
+        )
+        return _with_settings(processor, self.settings) if self.settings else processor
+
+    @property
+    def marker(self) -> str:
+        """What a chat template writes for one picture."""
+        return str(self.processor.image_token)
+
+    def described(self) -> dict[str, Any]:
+        """All that decides a picture's tokens and pixels, as JSON values."""
+        return json.loads(self.processor.to_json_string())
+
+    def inputs(self, picture: Picture) -> dict[str, Any]:
+        """The processor's tensors for a batch of this picture alone. Its `input_ids` have the real image token."""
+        return dict(self._call([picture], self.marker, return_tensors="pt"))
+
+    def tagged(self, text: str, pictures: Sequence[Picture]) -> str:
+        """A rendered chat with the tag of each picture in the place of its marker."""
+        first, *rest = text.split(self.marker)
+        require(
+            len(rest) == len(pictures),
+            f"The chat has {len(pictures)} images, but the chat template writes {self.marker} {len(rest)} times. Many "
+            "templates show only a user's images: move them to a user message, or set another `chat_template`.",
+        )
+        return first + "".join(f"{PICTURE_TAG}{p.id}Q{after}" for p, after in zip(pictures, rest, strict=True))
+
+    def ids(self, text: str, tokenise: Callable[[str], list[int]]) -> list[int]:
+        """The ids of a text with tags, in which nothing else spells the image token."""
+        owners: list[int] = []
+
+        def expanded(tag: re.Match[str]) -> str:
+            replacement, count = self._text_of(picture_of(int(tag[1])))
+            owners.extend([int(tag[1])] * count)
+            return replacement
+
+        ids = tokenise(_TAGS.sub(expanded, text))
+        require(
+            ids.count(self.image_token_id) == len(owners),
+            "The tokenizer does not read the processor's image tokens. Use the model's own tokenizer and processor.",
+        )
+        each = iter(owners)
+        return [next(each) if token == self.image_token_id else token for token in ids]
+
+    def _text_of(self, picture: Picture) -> tuple[str, int]:
+        """What the processor writes in place of the marker, and how many image tokens that has.
+
+        Both follow from the picture's size, so a data set of one size has its pixels made once before training.
+        """
+        if (found := self._texts.get(picture.size)) is None:
+            made = self._call([picture], self.marker, return_text_replacement_offsets=True)
+            ids = [int(token) for token in made["input_ids"][0]]
+            offsets = made.get("text_replacement_offsets")
+            text = offsets[0][0]["replacement"] if offsets else self.processor.tokenizer.decode(ids)
+            found = text, ids.count(self.image_token_id)
+            require(
+                found[1], "The processor does not write this model's image token. Pass the model's own `processor`."
+            )
+            if len(self._texts) >= SIZES_KEPT:
+                self._texts.clear()
+            self._texts[picture.size] = found
+        return found
+
+    def _call(self, pictures: Sequence[Picture], text: str, **options: Any) -> Any:
+        processor, images = self.processor, [picture.open() for picture in pictures]
+        try:
+            return processor(text=[text], images=[images], add_special_tokens=False, **options)
+        except (ValueError, TypeError, ZeroDivisionError) as error:
+            raise UsageError(
+                f"The processor refuses an image of {images[0].width} by {images[0].height} pixels. Check the image, "
+                f"and `processor_kwargs`. ({error})"
+            ) from error
+
+    def _loaded(self) -> Any:
+        name = os.fspath(self.source)
+        require(name, "This model was not loaded by name, so it has no processor for images. Pass `processor`.")
+        try:
+            return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=self.trust_remote_code)
+        except (OSError, ValueError, ImportError, TypeError) as error:
+            raise UsageError(
+                f"Cannot load the processor of {name!r}, which images need. Pass `processor`, or install what it "
+                f"lacks. ({' '.join(str(error).split()):.300})"
+            ) from error
+
+
+def _with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:
+    """A copy whose image processor is built again, so that saving it saves the settings too."""
+    pixels = processor.image_processor
+    own = {name: value for name, value in pixels.to_dict().items() if name != "image_processor_type"}
+    known = sorted({*own, *pixels.valid_kwargs.__annotations__})
+    for name, value in settings.items():
+        require(name in known, f"processor_kwargs has {name!r}, but the image processor has only {', '.join(known)}.")
+        require(
+            getattr(processor, "images_kwargs", {}).get(name, value) == value,
+            f"processor_kwargs has {name!r}, which a {type(processor).__name__} resets at each call, so an export "
+            "would not see images as training did. Remove it.",
+        )
+    changed = copy.copy(processor)
+    changed.image_processor = type(pixels).from_dict(own | dict(settings))
+    return changed
