@@ -180,7 +180,9 @@ def _exchange(prompt: list[Any], reply: str | list[Any], name: str) -> Example:
         reply = [{"role": "assistant", "content": reply}]
     require(isinstance(reply[0], dict), f"`{name}` must be one text, or messages, but is a list of texts.")
     roles = [message["role"] for message in reply]
-    if prompt == [""] or (plain and "user" in roles):
+    # A trajectory may hold a user's later turns without the first.
+    goes_on = roles[0] == "assistant" and prompt[0] not in (message["content"] for message in reply)
+    if prompt == [""] or (plain and "user" in roles and not goes_on):
         return Example(reply)
     context = Example(prompt).as_chat().turns if plain else prompt
     if repeated := next((n for n in range(len(reply) - 1, 0, -1) if context[-n:] == reply[:n]), 0):
@@ -200,7 +202,11 @@ def _exchange(prompt: list[Any], reply: str | list[Any], name: str) -> Example:
 def _pair(prompt: list[Any] | None, chat: str | None, given: dict[str, Any]) -> Example:
     require("chosen" in given and "rejected" in given, "A pair needs both `chosen` and `rejected`.")
     chosen, rejected = (_text_or_turns(given[name], name) for name in ("chosen", "rejected"))
-    if chat and prompt in (None, [""]) and (isinstance(chosen, str) or len(chosen) == 1):
+    is_reply = isinstance(chosen, str) or len(chosen) == 1
+    if chat and prompt in (None, [""]) and not is_reply and _opens_with_reply(chosen):
+        earlier = Example(_turns(given[chat], f"`{chat}`"))
+        prompt = prompt if earlier.reply is not None else earlier.turns
+    elif chat and prompt in (None, [""]) and is_reply:
         earlier = Example(_turns(given[chat], f"`{chat}`"))
         prompt = earlier.context
         require(
@@ -209,16 +215,57 @@ def _pair(prompt: list[Any] | None, chat: str | None, given: dict[str, Any]) -> 
         )
     if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
         return _transcripts(chosen, rejected, given)
-    good, bad = _exchange(prompt or [""], chosen, "chosen"), _exchange(prompt or [""], rejected, "rejected")
+    if all(isinstance(side, list) and isinstance(side[0], str) for side in (chosen, rejected)):
+        require(
+            chosen[0] == rejected[0] and (prompt is None or prompt == chosen[: len(prompt)] == rejected[: len(prompt)]),
+            "As lists of texts, `chosen` and `rejected` must be whole dialogues that open with the same prompt. If "
+            "they are several replies to choose from, make a row of each pair.",
+        )
+        good, bad = Example(list(chosen)), Example(list(rejected))
+    else:
+        good, bad = _exchange(prompt or [""], chosen, "chosen"), _exchange(prompt or [""], rejected, "rejected")
+        if good.is_chat != bad.is_chat:  # One side is a text after a plain prompt.
+            good, bad = good.as_chat(), bad.as_chat()
     require(
-        good.reply is not None and bad.reply is not None and good.prompt == bad.prompt,
-        "`chosen` and `rejected` must end with a reply, and differ in that reply alone. End both at the first reply "
-        "in which they differ.",
+        good.reply is not None and bad.reply is not None,
+        "`chosen` and `rejected` must each end with a reply. Remove what follows the assistant's last turn.",
     )
+    if good.prompt != bad.prompt:
+        return _trajectories(good, bad, prompt, given)
     if not good.context:
         raise _no_prompt([name for name in given if name not in COLUMNS])
     is_text = not bad.is_chat or bad.turns[-1].keys() == {"role", "content"}
     return replace(good, rejected=bad.reply if is_text else bad.turns[-1])
+
+
+def _opens_with_reply(turns: Any) -> bool:
+    return isinstance(turns[0], dict) and turns[0]["role"] == "assistant"
+
+
+def forks(chosen: list[Any], rejected: list[Any]) -> list[int]:
+    """The places at which both chats, or both dialogues, have a reply to the same turns."""
+    places = []
+    for place, both in enumerate(zip(chosen, rejected, strict=False)):
+        if place and all(turn["role"] == "assistant" if isinstance(turn, dict) else place % 2 for turn in both):
+            places.append(place)
+        if both[0] != both[1]:
+            break
+    return places
+
+
+def _trajectories(good: Example, bad: Example, prompt: list[Any] | None, given: dict[str, Any]) -> Example:
+    """They start after the row's prompt. Without one, they start at the last reply before which they are equal."""
+    places = forks(good.turns, bad.turns)
+    if not places and _opens_with_reply(good.turns) and _opens_with_reply(bad.turns):
+        raise _no_prompt([name for name in given if name not in COLUMNS])
+    require(
+        places and not good.reply_start and not bad.reply_start,
+        "`chosen` and `rejected` must answer the same prompt, but they differ before their first reply. Give both the "
+        "same opening, or remove the row.",
+    )
+    asked = math.inf if prompt in (None, [""]) else len(Example(prompt or []).context)
+    start = next((place for place in places if place >= asked), places[-1])
+    return Example(good.turns, rejected=bad.turns[start:], reply_turns=len(good.turns) - start)
 
 
 def _transcripts(chosen: str, rejected: str, given: dict[str, Any]) -> Example:

@@ -42,10 +42,14 @@ def _prompts(records: Sequence[Record], index: Sequence[int], columns: Collectio
 
 def _sequences(records: Sequence[Record]) -> Sequences:
     ids, mask = padded([record["ids"] for record in records for _ in record["completions"]], "left")
+    numbers = [row for record in records for row in record.get("sequences") or [[]] * len(record["completions"])]
+    completions = _flat(records, "completions")
+    numbers = [row or [0] * len(own) for row, own in zip(numbers, completions, strict=True)] if any(numbers) else []
     return Sequences(
         prompt_ids=ids,
         prompt_mask=mask,
-        completion_ids=padded(_flat(records, "completions"))[0],
+        completion_ids=padded(completions)[0],
+        sequence=padded(numbers)[0] if numbers else None,
         mask=padded(_flat(records, "masks"))[0].bool(),
         group_size=len(records[0]["completions"]),
         extras={"scores": torch.tensor(_flat(records, "scores"))} if "scores" in records[0] else {},

@@ -40,7 +40,7 @@ def score_examples(
                 require(example.reply is not None, f"{origin} has no output to score. Add a `completion`.")
             origins, batched = zip(*batch, strict=True)
             reward.check_columns({name: origin for origin, example in batch[::-1] for name in example.columns})
-            inputs = zip(*((e.prompt, e.turns[-1:] if e.is_chat else e.reply, e.columns) for e in batched), strict=True)
+            inputs = zip(*((e.prompt, e.completion, e.columns) for e in batched), strict=True)
             totals, _ = reward(*inputs, origins, finished=[True] * len(batch))  # type: ignore[call-arg]
             scores += [math.nan if total is None else total for total in totals]
         return np.array(scores)

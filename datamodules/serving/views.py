@@ -6,6 +6,7 @@ from typing import Any
 
 from lit_rl.datamodules.reading.good_or_bad import is_good, is_marked_bad, label_of
 from lit_rl.datamodules.reading.layouts import number
+from lit_rl.datamodules.serving.trajectories import trajectory_pair
 from lit_rl.datamodules.serving.truncation import cut_prompt, fit
 from lit_rl.errors import UsageError, require
 from lit_rl.models.scorer import spelt_out
@@ -152,15 +153,13 @@ class Tokenising:
         return None
 
     def _last_exchange(self, example: Example, reply: str | Message) -> Dialogue:
-        example = replace(example, turns=with_reply(example.context, reply))
+        example = replace(example, turns=with_reply(example.context, reply), reply_turns=1)
         return self.policy.codec.last_exchange(example, self.appends_stop)
 
     def _sequences(self, example: Example) -> Record:
         """One sequence, or a pair of them. Where a chat takes several sequences, the others are `earlier`."""
         if self.needs.view == "pairs":
-            (prompt, chosen), (other, rejected) = (self._last_exchange(example, reply) for reply in _replies(example))
-            require(prompt == other, "The two replies cannot both continue the prompt's last message. Remove it.")
-            return self._fitted([prompt], [chosen, rejected])
+            return self._pair(example)
         if self.needs.view == "labelled":
             good, (prompt, reply) = is_good(example), self._last_exchange(example, example.turns[-1])
             return self._fitted([prompt], [reply]) | {"scores": [float(good)]}
@@ -181,6 +180,18 @@ class Tokenising:
             record["earlier"] = kept[:-1]
         return record
 
+    def _pair(self, example: Example) -> Record:
+        codec, stop = self.policy.codec, self.appends_stop
+        if isinstance(example.rejected, list):
+            record = trajectory_pair(example, codec, stop, self._fitted)
+        else:
+            (prompt, chosen), (other, rejected) = (codec.last_exchange(side, stop) for side in example.sides())
+            require(prompt == other, "The two replies cannot both continue the prompt's last message. Remove it.")
+            record = self._fitted([prompt], [chosen, rejected])
+        if record["completions"][0] == record["completions"][1]:
+            raise Skip("the replies differ only past the cut" if record["cut"] else "identical replies")
+        return record
+
     def _fitted(self, context: Dialogue, replies: list[list[int]]) -> Record:
         """The context and each of its replies, cut to the limits."""
         codec, view = self.policy.codec, self.needs.view
@@ -190,8 +201,6 @@ class Tokenising:
         fitted = fit(context, replies, limit, self.side or "left", codec.special_ids, codec.has_encoder)
         if fitted is None or (fitted.cut and self.side is None):
             raise Skip("too long")
-        if view == "pairs" and fitted.completions[0] == fitted.completions[1]:
-            raise Skip("the replies differ only past the cut" if fitted.cut else "identical replies")
         if view == "scored" and self.side == "right" and limit and sum(map(len, context)) >= limit:
             raise Skip("the cut would remove the scored reply")
         record = {"ids": fitted.prompt, "completions": fitted.completions, "masks": fitted.masks}
@@ -199,7 +208,7 @@ class Tokenising:
 
     def _texts(self, example: Example) -> Record:
         assert isinstance(self.needs, ScorerNeeds)
-        replies = _replies(example)
+        replies = [side.completion for side in example.sides()]
         encode = partial(self.needs.reader.encode, training=self.split != "predict")
         ids, types, cut = zip(*(encode(example.prompt, reply, example.columns) for reply in replies), strict=True)
         if any(cut) and self.side is None:
@@ -211,7 +220,7 @@ class Tokenising:
             "texts": ids,
             "types": types,
             "prompt": example.prompt,
-            "replies": list(map(spelt_out, replies)),
+            "replies": list(map(_spelt, replies)),
             "scores": scores,
             "cut": any(cut),
         }
@@ -228,10 +237,8 @@ def _has_all_parts(example: Example, view: str) -> bool:
     return view != "pairs" or example.rejected is not None
 
 
-def _replies(example: Example) -> list[Any]:
-    """The last output and any rejected one. In a chat both are whole messages."""
-    rejected = [] if example.rejected is None else with_reply(example.context, example.rejected)[-1:]
-    return [example.turns[-1], *rejected]
+def _spelt(completion: str | list[Message]) -> str:
+    return completion if isinstance(completion, str) else "\n".join(map(spelt_out, completion))
 
 
 def _check_replies(example: Example, view: str) -> None:
@@ -247,14 +254,14 @@ def _check_replies(example: Example, view: str) -> None:
         "This algorithm learns from pairs. Give each row a `chosen` and a `rejected` reply.",
     )
     paired = example.rejected is not None and view in ("pairs", "texts")
-    outputs = example.turns[1::2]
+    outputs, sides = example.turns[1::2], example.sides() if paired or view == "labelled" else []
     if example.is_chat:
-        trained = trained_replies(example.turns)
-        outputs = [example.turns[i] for i in trained]
-        if view in ("pairs", "labelled") and len(example.turns) - 1 not in trained:
+        outputs = [[example.turns[i]] for i in trained_replies(example.turns)]
+        counted = sides if isinstance(example.rejected, list) else sides[:1]
+        if view != "texts" and any(max(trained_replies(s.turns), default=0) < len(s.context) for s in counted):
             raise Skip("no reply to train on")
-    outputs = _replies(example) if paired or view == "labelled" else outputs
-    if not all(spelt_out(output).strip() for output in outputs):
+    outputs = [side.completion for side in sides] or outputs
+    if not all(_spelt(output).strip() for output in outputs):
         raise Skip("an empty output")
     if paired and outputs[0] == outputs[1]:
         raise Skip("identical replies")

@@ -51,11 +51,24 @@ def _sequences(record: Record) -> list[list[tuple[int, bool]]]:
     """Each sequence that a record puts through the model: its ids, and whether each is trained on."""
     if "ids" not in record:
         return [[(token, False) for token in ids] for ids in record.get("texts") or [record["sample_ids"]]]
+    if "sequences" in record:
+        return [tokens for side in _sides(record) for tokens in side]
     return [
         [(token, False) for token in part["ids"]] + list(zip(ids, mask, strict=True))
         for part in (*record.get("earlier", ()), record)
         for ids, mask in zip(part["completions"], part["masks"], strict=True)
     ]
+
+
+def _sides(record: Record) -> list[list[list[tuple[int, bool]]]]:
+    """The sequences of each side, in a pair of trajectories that takes more than two."""
+    sides = []
+    for tokens in map(zip, record["completions"], record["masks"], record["sequences"]):
+        sides.append([
+            [(token, False) for token in record["ids"] if not number] + [(token, trained) for token, trained, _ in run]
+            for number, run in groupby(tokens, lambda token: token[2])
+        ])  # fmt: skip
+    return sides
 
 
 def _identity(record: Record) -> int:
@@ -64,14 +77,15 @@ def _identity(record: Record) -> int:
 
 def _show_record(record: Record, tokenizer: Any) -> None:
     sequences, scores = _sequences(record), record.get("scores", ())
+    chosen = len(_sides(record)[0]) if "sequences" in record else 1
     for number, tokens in enumerate(sequences):
         notes = [f"{len(tokens)} tokens"]
         if record["cut"]:
             notes.append("cut")
         if "earlier" in record:
             notes.append(f"sequence {number + 1} of {len(sequences)}")
-        is_pair = len(sequences) == 2 and "earlier" not in record
-        notes += [("chosen", "rejected")[number]] if is_pair else [f"score {x:g}" for x in scores]
+        is_pair = len(sequences) > 1 and "earlier" not in record
+        notes += [("chosen", "rejected")[number >= chosen]] if is_pair else [f"score {x:g}" for x in scores]
         text = Text().append(f"\n{visible(record['origin'])} ({', '.join(notes)})\n", "bold")
         for trained, run in groupby(tokens, lambda token: token[1]):
             part = visible(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))

@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+
 from lit_rl.cli.output import FORMULA
+from lit_rl.datamodules.reading.layouts import forks
 from lit_rl.errors import require
 from lit_rl.rollouts.episodes import continues_text
 from lit_rl.types import Sample
@@ -54,14 +57,34 @@ def pairs(groups: list[list[Sample]], margin: float, table: bool) -> Iterator[di
         ranked = sorted((sample for sample in group if sample["reward"] is not None), key=lambda s: s["reward"])
         if ranked and ranked[-1]["reward"] - ranked[0]["reward"] > margin:
             worst, best = ranked[0], ranked[-1]
-            pair = {"prompt": best["prompt"], "chosen": _side(best, table), "rejected": _side(worst, table)}
+            if not (pair := _trajectories(best, worst) if "turns" in best else _replies(best, worst, table)):
+                rank_zero_warn("Some prompts give no pair, since their best and worst episodes do not open alike.")
+                continue
             require(
                 not (table and any(isinstance(text, str) and FORMULA.match(text) for text in pair.values())),
                 f"The pair for {best['origin']} has text that a spreadsheet would run as a formula, so a table cannot "
                 "hold it as it is. End --output with .jsonl.",
             )
+            require(
+                not (table and isinstance(pair["chosen"], list) and isinstance(pair["chosen"][0], str)),
+                "In a table, a pair of plain dialogues would be read back as two texts. End --output with .jsonl.",
+            )
             framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}
+            framing |= {"tools": best["tools"]} if "tools" in best else {}
             yield pair | framing | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
+
+
+def _trajectories(best: Sample, worst: Sample) -> dict[str, Any] | None:
+    """Two whole episodes, unless they answer different prompts. An agent's own chat has no need of the row's."""
+    chosen, rejected = (row.get("dialogue") or row["messages"] for row in map(episode_columns, (best, worst)))
+    if not forks(chosen, rejected) or best.get("tools") != worst.get("tools"):
+        return None
+    prompt = {} if "sequences" in best or "dialogue" in episode_columns(best) else {"prompt": best["prompt"]}
+    return prompt | {"chosen": chosen, "rejected": rejected}
+
+
+def _replies(best: Sample, worst: Sample, table: bool) -> dict[str, Any]:
+    return {"prompt": best["prompt"], "chosen": _side(best, table), "rejected": _side(worst, table)}
 
 
 def _side(sample: Sample, table: bool) -> Any:

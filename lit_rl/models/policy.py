@@ -119,11 +119,11 @@ class Policy(LanguageModel):
 
     def forward(self, rows: Sequences) -> Tensor:
         """`[M, d]`: the input of the output head, at the position before each action."""
-        if self.has_encoder:
-            return self.encoded_rows(rows)
         if rows.sequence is not None and rows.sequence.any():
             apart, places = one_sequence_per_row(rows)
             return self.forward(apart)[places]
+        if self.has_encoder:
+            return self.encoded_rows(rows)
         # Past the switch, a prompt may be read in one way for each of its replies.
         short = self.rope_switch is None or rows.prompt_ids.shape[1] + rows.mask.shape[1] - 1 <= self.rope_switch
         return self.packed_rows(rows) if short and self.shortcuts.packed_rows else self.separate_rows(rows)

@@ -134,11 +134,11 @@ class Codec:
             return self._exchange(template, example.turns, stop, example.reply_start)
         return [self.prompt_ids(example.context), self.dialogues(example, stop)[0][-1]]
 
-    def dialogues(self, example: Example, stop: bool = True) -> list[Dialogue]:
+    def dialogues(self, example: Example, stop: bool = True, first: int = 0) -> list[Dialogue]:
         """The sequences that train each of an example's outputs once. With `stop`, the last ends in a stop token.
 
         A chat is one sequence for as long as each prompt extends the ids so far. Where the template rewrites
-        what came before, as by dropping old reasoning, a new sequence starts.
+        what came before, as by dropping old reasoning, a new sequence starts. Messages before `first` are context.
         """
         turns = example.turns
         if not example.is_chat:
@@ -149,7 +149,7 @@ class Codec:
         template.check(turns)
         dialogues: list[Dialogue] = []
         so_far: list[int] = []
-        for i in trained_replies(turns):
+        for i in (place for place in trained_replies(turns) if place >= first):
             last = i + 1 == len(turns)
             try:
                 prompt, output = self._exchange(template, turns[: i + 1], stop or not last, example.reply_start * last)

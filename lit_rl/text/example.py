@@ -19,27 +19,31 @@ class Example:
         turns: Strings that alternate prompt, output, prompt, output; or chat messages.
         score: How good the dialogue was.
         rejected: A worse alternative to the last output: its text or, in a chat, one whole assistant message.
+            A list is a worse trajectory: the turns that take the place of the last `reply_turns`.
         columns: Anything else. Rewards receive these by name. A chat's template receives `tools` and
             `chat_template_kwargs`.
         model_prompt: What a policy is sampled from in place of the prompt, such as a masked copy of it.
         reply_start: In a chat, the start of the last reply, which is already written. It is not in `turns`: the
             reply, and `rejected`, continue it.
+        reply_turns: In a pair of trajectories, how many of the last turns are the chosen one.
     """
 
     turns: list[Any]
     score: float | None = None
-    rejected: str | Message | None = None
+    rejected: str | Message | list[Any] | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     model_prompt: str | None = None
     reply_start: str = ""
+    reply_turns: int = 1
 
     def __post_init__(self) -> None:
         tools = self.columns and self.columns.get("tools")
         _check_characters([self.turns, self.rejected, self.model_prompt, self.reply_start, tools])
 
     def __repr__(self) -> str:
-        # A checkpoint knows its data by a digest of this text, so a row without a start keeps the text that it had.
-        shown = [f.name for f in fields(self) if f.repr and (f.name != "reply_start" or self.reply_start)]
+        # A checkpoint knows its data by a digest of this text, so a row that uses no newer field keeps its text.
+        unused = {"reply_start": not self.reply_start, "reply_turns": self.reply_turns == 1}
+        shown = [f.name for f in fields(self) if f.repr and not unused.get(f.name)]
         return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @property
@@ -55,8 +59,21 @@ class Example:
 
     @property
     def context(self) -> list[Any]:
-        """The turns before the reply."""
-        return self.turns if self.reply is None else self.turns[:-1]
+        """The turns before the reply, or before a pair's trajectories."""
+        return self.turns if self.reply is None else self.turns[: -self.reply_turns]
+
+    @property
+    def completion(self) -> str | list[Message]:
+        """All that follows the context, as rewards see it: messages, or one string."""
+        following = self.turns[len(self.context) :]
+        return following if self.is_chat else "".join(following)
+
+    def sides(self) -> list[Self]:
+        """This example, and for a pair also the one in which `rejected` follows the context."""
+        if self.rejected is None:
+            return [self]
+        worse = self.rejected if isinstance(self.rejected, list) else with_reply(self.context, self.rejected)[-1:]
+        return [self, replace(self, turns=[*self.context, *worse], rejected=None, reply_turns=len(worse))]
 
     @property
     def prompt(self) -> Prompt:
@@ -70,14 +87,16 @@ class Example:
 
         A chat that has no system message opens with the row's `system` column, or else with `system`.
         """
-        turns, columns = self.turns, self.columns
+        turns, columns, rejected = self.turns, self.columns, self.rejected
         if not self.is_chat:
             turns = [{"role": ("user", "assistant")[i % 2], "content": turn} for i, turn in enumerate(turns)]
             columns = read_template_columns(columns)
+            if isinstance(rejected, list):
+                rejected = [{"role": ("assistant", "user")[i % 2], "content": turn} for i, turn in enumerate(rejected)]
         system = columns.get("system") or system
         if system is not None and turns[0]["role"] != "system":
             turns = [*read_messages([{"role": "system", "content": system}], "`system`"), *turns]
-        return replace(self, turns=turns, columns=columns)
+        return replace(self, turns=turns, columns=columns, rejected=rejected)
 
 
 def with_reply(context: list[Any], reply: str | Message) -> list[Any]:
