@@ -147,10 +147,6 @@ class Predict(App):
         scores = module.reward or module.source.rules.author
         for flag in self._choosing_flags:
             require(scores, f"{flag} needs a reward to choose by. Give --model.reward.")
-        require(
-            not (self.config["pairs"] and module.source.rules.interactive),
-            "A pair holds two single replies, so --pairs cannot be made of episodes of several turns.",
-        )
 
     def _output_rows(self, groups: list[list[Sample]], table: bool) -> Iterator[dict[str, Any]]:
         data = self.datamodule

@@ -132,3 +132,13 @@ def test_min_reward_with_other_choices(cli, saved):
     ]
     assert written("--min_reward=3") == []
     assert "--min_reward needs a reward" in cli(*bare, "--min_reward=0", fails=True)
+
+
+def test_pairs_of_episodes_and_then_dpo(cli, saved):
+    model, given = f"--model.policy={saved('chat')}", rows.save("in.jsonl", [{"prompt": [USER]}] * 4)
+    game = "--model.environment=tests.rollouts.games.Ragged", "--model.max_turns=3", "--model.sampling.max_new_tokens=3"
+    cli(
+        "predict", "--model=RLOO", model, *game, f"--input={given}", "--candidates=4", "--pairs", "--output=pairs.jsonl"
+    )
+    assert max(len(side.completion) for example in read_back("pairs.jsonl") for side in example.sides()) == 5
+    assert "rejected" in cli("preview", "--model=DPO", model, "--data.train=pairs.jsonl")
