@@ -28,7 +28,7 @@ class Processing:
     Args:
         source: A hub name, a folder, or a processor, which is left as it is.
         image_token_id: The token that the model swaps for a picture's features, as its config has it.
-        settings: Changes to the image processor's own.
+        settings: Changes to its own, or to those of its image processor.
     """
 
     def __init__(
@@ -140,14 +140,18 @@ def _with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:
     """A copy whose image processor is built again, so that saving it saves the settings too."""
     pixels = processor.image_processor
     own = {name: value for name, value in pixels.to_dict().items() if name != "image_processor_type"}
-    known = sorted({*own, *pixels.valid_kwargs.__annotations__})
+    # The processor has a few numbers of its own, such as how many tokens a tile takes.
+    outer = {name for name, value in processor.to_dict().items() if isinstance(value, int)}
+    known = sorted({*own, *outer, *pixels.valid_kwargs.__annotations__})
     for name, value in settings.items():
-        require(name in known, f"processor_kwargs has {name!r}, but the image processor has only {', '.join(known)}.")
+        require(name in known, f"processor_kwargs has {name!r}, but the processor has only {', '.join(known)}.")
         require(
             getattr(processor, "images_kwargs", {}).get(name, value) == value,
             f"processor_kwargs has {name!r}, which a {type(processor).__name__} resets at each call, so an export "
             "would not see images as training did. Remove it.",
         )
     changed = copy.copy(processor)
-    changed.image_processor = type(pixels).from_dict(own | dict(settings))
+    vars(changed).update({name: value for name, value in settings.items() if name in outer})
+    inner = {name: value for name, value in settings.items() if name in own or name not in outer}
+    changed.image_processor = type(pixels).from_dict(own | inner)
     return changed
