@@ -115,7 +115,7 @@ PLAIN_STEP = """
 import sys
 from tests import tiny
 tiny.fit(tiny.module("GRPO"))
-words = "engine", "agents", "rollouts.player", "rollouts.environments", "rollouts.calls"
+words = "engine", "judges", "agents", "rollouts.player", "rollouts.environments", "rollouts.calls"
 print([name for name in sys.modules if name.startswith("lit_rl") and any(word in name for word in words)])
 """
 

@@ -204,6 +204,7 @@ class GenerativeAlgorithm(Algorithm):
 
     def summarise(self, means: dict[str, float], samples: list[Sample]) -> dict[str, float]:
         check_agent_worked(samples)
+        samples = self.reward.without_ranks(samples)
         passes = pass_at_k(samples, deciding_reward(self.reward, self.pass_by, samples))
         return means | response_metrics(samples) | passes | label_metrics(samples)
 

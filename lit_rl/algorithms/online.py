@@ -26,6 +26,7 @@ from lit_rl.training.anchors import anchored, importance_weights, sampler_gaps, 
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
 from lit_rl.training.divergence import with_kl
 from lit_rl.training.evaluation import Evaluation
+from lit_rl.training.futility import check_ranks
 from lit_rl.training.gathering import with_batch_verdicts
 from lit_rl.training.losses import early_loss, sum_over_tokens
 from lit_rl.training.metrics import samples_of, training_metrics
@@ -173,6 +174,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         super().setup(stage)
         if stage != "fit":
             return
+        check_ranks(self.reward, self.group_size)
         batches = (
             batches_of(self.trainer) if self.dynamic_sampling or self.max_lag else findings_of(self.trainer).batches
         )

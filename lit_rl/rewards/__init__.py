@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_rl.rewards.comparing import NgramOverlap as NgramOverlap
     from lit_rl.rewards.embeddings import Coverage as Coverage
     from lit_rl.rewards.embeddings import EmbeddingSimilarity as EmbeddingSimilarity
+    from lit_rl.rewards.judges.judge import Judge as Judge
     from lit_rl.rewards.rules import Constant as Constant
     from lit_rl.rewards.rules import FinalAnswer as FinalAnswer
     from lit_rl.rewards.rules import Length as Length

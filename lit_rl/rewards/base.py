@@ -1,9 +1,9 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from lit_rl.errors import require, require_at_least, require_positive
+from lit_rl.errors import require, require_at_least, require_choice, require_positive
 from lit_rl.text.replies import ParsedReply, opens_thought, read_text
 
 RewardFunction = Callable[..., Any]
@@ -20,11 +20,15 @@ class Reward:
     Args:
         function: What to call, if this class is not subclassed. Another `Reward` keeps each setting not given here.
         name: Its mean is logged as `train/reward/<name>`. By default the function's or class's name.
-        weight: Its factor in the sum, by default 1. 0 makes it a judge, which is logged and never trained on.
-        retries: Further tries after an exception or a time-out, with a pause that doubles each time.
+        weight: Its factor in the sum, by default 1. At 0 it is logged, and never trained on.
+        retries: Further tries after an exception or a time-out, with a pause that doubles each time. A
+            `UsageError` is not tried again.
         timeout: The seconds that one try may take.
         per_call: The most completions to give to one call. The calls run side by side, and each has its own
             tries. Set it to 1 if the function sends a request for each completion.
+        per_group: Give each call exactly the samples of one prompt.
+        max_concurrent: The most calls under way at once on each rank, by default 16.
+        on_error: After the last try, "raise" (the default) ends the run, and "skip" leaves those samples unscored.
     """
 
     # Defaults for subclasses that do not call __init__.
@@ -34,6 +38,10 @@ class Reward:
     retries: int = 0
     timeout: float | None = None
     per_call: int | None = None
+    per_group: bool = False
+    max_concurrent: int | None = None
+    on_error: str = "raise"
+    relative: bool = False  # whether its scores are ranks, which mean nothing outside their group
     needs: tuple[str, ...] = ()  # columns that it reads through **kwargs, to be checked before training
 
     def __init__(
@@ -44,9 +52,13 @@ class Reward:
         retries: int = 0,
         timeout: float | None = None,
         per_call: int | None = None,
+        per_group: bool = False,
+        max_concurrent: int | None = None,
+        on_error: Literal["raise", "skip"] | None = None,
     ) -> None:
         require_at_least(0, retries=retries)
-        require_positive(timeout=timeout, per_call=per_call)
+        require_positive(timeout=timeout, per_call=per_call, max_concurrent=max_concurrent)
+        require_choice("on_error", on_error or "raise", ("raise", "skip"))
         if function is not None:
             require(callable(function), f"A reward must be a function or a Reward, not {function!r}.")
             self.function = function
@@ -57,6 +69,11 @@ class Reward:
         self.retries = retries or inner.retries or self.retries
         self.timeout = timeout or inner.timeout or self.timeout
         self.per_call = per_call or inner.per_call or self.per_call
+        self.per_group = per_group or inner.per_group or self.per_group
+        require(not (per_call and self.per_group), "per_group already says what a call gets. Remove per_call.")
+        self.max_concurrent = max_concurrent or inner.max_concurrent or self.max_concurrent
+        self.on_error = on_error or (self if inner is Reward else inner).on_error
+        self.relative = inner.relative or self.relative
         if inner.needs:
             self.needs = (*self.needs, *inner.needs)
 

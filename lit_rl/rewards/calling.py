@@ -1,23 +1,37 @@
 """Calls the parts of a reward side by side, tries again where that was asked for, and checks what they return."""
 
+import asyncio
 import copy
 import inspect
+import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 
-from lit_rl.errors import RewardError
+from lit_rl.errors import RewardError, UsageError
 from lit_rl.rewards.base import Reward, forwards, text_of
-from lit_rl.rewards.extras import Extras
+from lit_rl.rewards.extras import CallInfo, Circumstances, Extras
 from lit_rl.user_code import Worker, accepted, is_async, share_device, start
 
 Scores = list[float | None]
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 30.0  # seconds between tries
 LARGEST_REWARD = 1e15  # Advantages are computed in fp32, where the squares of larger numbers overflow.
+MAX_CONCURRENT = 16
+SKIPPED = "skipped_because"  # the figure of a response that `on_error` left unscored
+_GATES: WeakValueDictionary[tuple[int, int], asyncio.Semaphore] = WeakValueDictionary()
+
+
+class TryAgain(Exception):
+    """A failure that another try may mend. `pause` is the seconds to wait for it, in place of the usual ones."""
+
+    def __init__(self, message: str, pause: float | None = None) -> None:
+        super().__init__(message)
+        self.pause = pause
 
 
 def function_of(reward: Reward) -> Callable[..., Any]:
@@ -43,39 +57,62 @@ class Call:
     origins: Sequence[str]
     figures: Sequence[dict[str, Any]]
     progress: Mapping[str, Any]
+    circumstances: Sequence[Circumstances]
     _extras: Extras = field(init=False)  # of the latest try
+    _errors: list[Exception] = field(init=False, default_factory=list)  # of the tries before it
 
     @property
     def waits(self) -> bool:
         """Whether it shows signs of calling a service, so that other work should go on meanwhile."""
         reward = self.reward
-        return is_async(function_of(reward)) or bool(reward.retries or reward.timeout or reward.per_call)
+        settings = reward.retries, reward.timeout, reward.per_call, reward.max_concurrent
+        return is_async(function_of(reward)) or any(settings)
 
     def pieces(self) -> Iterator["Call"]:
+        """One for each group, or for each `per_call` responses, or else one for all."""
         size = self.reward.per_call or len(self.origins)
-        for first in range(0, len(self.origins), size):
-            piece = slice(first, first + size)
+        keys = [x.group if self.reward.per_group else i // size for i, x in enumerate(self.circumstances)]
+        for _, run in groupby(range(len(keys)), keys.__getitem__):
+            numbers = list(run)
+            piece = slice(numbers[0], numbers[-1] + 1)
             inputs = {key: values[piece] for key, values in self.inputs.items()}
-            yield replace(self, inputs=inputs, origins=self.origins[piece], figures=self.figures[piece])
+            rows: Any = {name: getattr(self, name)[piece] for name in ("origins", "figures", "circumstances")}
+            yield replace(self, inputs=inputs, **rows)
 
     def here(self) -> Scores:
         """Call it on this thread, where a model or a signal handler expects to be."""
-        with self._explained():
+        try:
             result = self._invoke()
             if isinstance(result, Awaitable):
                 result = start(result).result()
+        except CancelledError:  # The run is stopping.
+            raise
+        except Exception as error:
+            return self._failed(error)
         return self._checked(result)
 
     async def with_retries(self) -> Scores:
-        from tenacity import AsyncRetrying, stop_after_attempt, wait_exponential
+        from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
         reward, worker = self.reward, Worker()
         invoke = self._invoke_on_loop if is_async(function_of(reward)) else self._invoke
-        pauses = wait_exponential(FIRST_PAUSE, LONGEST_PAUSE)
-        retrying = AsyncRetrying(stop=stop_after_attempt(reward.retries + 1), wait=pauses, reraise=True)
+
+        def pause(state: Any) -> float:
+            asked = error.pause if isinstance(error := state.outcome.exception(), TryAgain) else None
+            return wait_exponential(FIRST_PAUSE, LONGEST_PAUSE)(state) if asked is None else asked
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(lambda error: isinstance(error, Exception) and not isinstance(error, UsageError)),
+            stop=stop_after_attempt(reward.retries + 1),
+            wait=pause,
+            before_sleep=lambda state: self._errors.append(cast(Any, state.outcome).exception()),
+            reraise=True,
+        )
         try:
-            with self._explained():
+            async with _gate(reward):  # It keeps its place while it pauses, which spares a server that is overloaded.
                 result: Any = await retrying(worker.call, invoke, reward.timeout)
+        except Exception as error:
+            return self._failed(error)
         finally:
             worker.stop()
         return self._checked(result)
@@ -90,7 +127,7 @@ class Call:
             key: list(values) if key == "environments" else [copy.deepcopy(value) for value in values]
             for key, values in accepted(function_of(self.reward), self.inputs).items()
         }
-        self._extras = Extras(len(self.origins), self.progress)
+        self._extras = Extras(len(self.origins), self.progress, CallInfo(self.circumstances, tuple(self._errors)))
         result = self.reward(**self._extras.keywords_for(function_of(self.reward)) | arguments)
         return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
 
@@ -99,37 +136,58 @@ class Call:
         rows = list(dict.fromkeys(self.origins))
         return "; ".join(rows[:8]) + (f" and {len(rows) - 8} more" if len(rows) > 8 else "")
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            hint = ""
-            if isinstance(self.inputs["completions"][0], list) and "'list'" in str(error):
-                hint = ' For chats, each completion is a list of messages: its text is completion[0]["content"].'
-            elif "main thread" in str(error):
-                hint = " It uses signals, so it cannot have max_lag, retries or timeout, which move it to a thread."
-            elif self.reward.retries:
-                hint = f" It was tried {self.reward.retries + 1} times."
-                if len(self.origins) > 1:
-                    hint += " If it sends a request for each completion, per_call=1 tries each again by itself."
-            elif self.waits:
-                hint = " To outlast a service's failures, wrap it as Reward(function, retries=5)."
-            raise RewardError(
-                f"The reward {self.name} raised {type(error).__name__}: {error}\nIt was scoring {self._rows}.{hint}"
-            ) from error
+    def _failed(self, error: Exception) -> Scores:
+        cause = f"The reward {self.name} raised {type(error).__name__}: {error}"
+        explained = RewardError(f"{cause}\nIt was scoring {self._rows}.{self._hint(error)}")
+        explained.__cause__ = error
+        return [self._skip(number, explained) for number in range(len(self.origins))]
+
+    def _hint(self, error: Exception) -> str:
+        if isinstance(self.inputs["completions"][0], list) and "'list'" in str(error):
+            return ' For chats, each completion is a list of messages: its text is completion[0]["content"].'
+        if "main thread" in str(error):
+            return " It uses signals, so it cannot have max_lag, retries or timeout, which move it to a thread."
+        if self._errors:
+            hint = f" It was tried {len(self._errors) + 1} times."
+            if len(self.origins) > 1 and not self.reward.per_group:
+                hint += " If it sends a request for each completion, per_call=1 tries each again by itself."
+            return hint + ' To go on without such samples, set on_error="skip".' * (self.reward.on_error != "skip")
+        if self.waits and not isinstance(error, UsageError):
+            return " To outlast a service's failures, wrap it as Reward(function, retries=5)."
+        return ""
+
+    def _skip(self, number: int, error: RewardError) -> Any:
+        """Leave one response unscored, if that was asked for."""
+        if self.reward.on_error != "skip":
+            raise error
+        self.figures[number][f"{self.name}/{SKIPPED}"] = str(error)[:1000]
+        warnings.warn(  # With the same words each time, so that it is shown once.
+            f"The reward {self.name} failed on some samples. They count in `unscored/{self.name}`, and their figure "
+            f"`{self.name}/{SKIPPED}` says why.",
+            stacklevel=1,
+        )
 
     def _checked(self, result: Any) -> Scores:
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(self.origins):
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            raise RewardError(
+            error = RewardError(
                 f"The reward {self.name} returned {got} for {len(self.origins)} completions ({self._rows}). "
                 "Return a list with one number, or None, per completion."
             )
-        return [self._score(number, value) for number, value in enumerate(values)]
+            return [self._skip(number, error) for number in range(len(self.origins))]
+        scores: Scores = []
+        for number, value in enumerate(values):
+            try:
+                scores.append(self._score(number, value))
+            except RewardError as error:
+                scores.append(self._skip(number, error))
+        return scores
 
     def _score(self, number: int, value: Any) -> float | None:
+        if isinstance(value, Exception):
+            cause = f"{type(value).__name__}: {value}"
+            raise RewardError(f"The reward {self.name} failed on {self.origins[number]} with {cause}") from value
         figures = self._extras.figures_of(number)
         if isinstance(value, Mapping):
             if "score" not in value:
@@ -156,6 +214,12 @@ def checked_score(value: Any, giver: str, origin: str, response: str) -> float |
     return None if value is None else float(value)
 
 
+def _gate(reward: Reward) -> asyncio.Semaphore:
+    """All of a reward's calls share one, as a rollout that is collected ahead may be scored during validation."""
+    key = id(reward), id(asyncio.get_running_loop())
+    return _GATES.setdefault(key, asyncio.Semaphore(reward.max_concurrent or MAX_CONCURRENT))
+
+
 def score_side_by_side(calls: list[Call]) -> dict[str, Scores]:
     """Each part's scores. Those that wait for a service are started first, and the others run meanwhile."""
     share_device()
@@ -163,7 +227,7 @@ def score_side_by_side(calls: list[Call]) -> dict[str, Scores]:
         call.name: [start(piece.with_retries()) for piece in call.pieces()] for call in calls if call.waits
     }
     try:
-        scores = {call.name: call.here() for call in calls if not call.waits}
+        scores = {call.name: [x for piece in call.pieces() for x in piece.here()] for call in calls if not call.waits}
         scores |= {name: [x for piece in pieces for x in piece.result()] for name, pieces in started.items()}
     finally:
         for pieces in started.values():

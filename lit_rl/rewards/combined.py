@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ import torch
 from lit_rl.errors import UsageError, require
 from lit_rl.rewards.base import Reward, Rewards
 from lit_rl.rewards.calling import Call, Scores, function_of, score_side_by_side
-from lit_rl.rewards.extras import EXTRAS
-from lit_rl.rewards.verdicts import Verdicts, total
+from lit_rl.rewards.extras import EXTRAS, Circumstances
+from lit_rl.rewards.verdicts import Verdicts, filled, total
 from lit_rl.text.messages import Message
-from lit_rl.types import Prompt
+from lit_rl.types import Prompt, Sample
 from lit_rl.user_code import keywords_of
 
 STANDARD_INPUTS = ("prompts", "completions", "completion_ids", "finished", "parsed_replies")
@@ -79,11 +80,13 @@ class WeightedSum:
         columns: Sequence[dict[str, Any]],
         origins: Sequence[str],
         figures: Sequence[dict[str, Any]] = (),
+        circumstances: Sequence[Circumstances] = (),
         **others: list[Any],
     ) -> tuple[Scores, dict[str, Scores]]:
         """Each response's total, and each part. A total is None where no weighted part gave a number.
 
         `figures` has a dict for each response, which receives what the parts log about it, as `<part>/<name>`.
+        Without `circumstances`, adjacent responses with the same origin are a group.
         """
         inputs = _by_column(columns) | others
         inputs["prompts"] = list(prompts)
@@ -93,7 +96,10 @@ class WeightedSum:
             else response
             for prompt, response in zip(prompts, responses, strict=True)
         ]
-        shared = inputs, origins, figures or [{} for _ in origins], self.progress
+        circumstances = circumstances or [
+            Circumstances((i,)) for i, (_, run) in enumerate(groupby(origins)) for _ in run
+        ]
+        shared = inputs, origins, figures or [{} for _ in origins], self.progress, circumstances
         parts = score_side_by_side([Call(name, reward, *shared) for name, reward in self.parts.items()])
         return [total(row) for row in self.verdicts(parts, len(responses))], parts
 
@@ -104,6 +110,34 @@ class WeightedSum:
             {name: None if (score := parts[name][i]) is None else weight * score for name, weight in weights.items()}
             for i in range(count)
         ]
+
+    @property
+    def ranking(self) -> list[str]:
+        """The names of the parts whose scores are ranks within a group."""
+        return [name for name, part in self.parts.items() if part.relative]
+
+    def without_ranks(self, samples: list[Sample]) -> list[Sample]:
+        """The samples as if no part had ranked them, for means and pass@k. Any policy's mean rank is the same."""
+        if not self.ranking:
+            return samples
+        weights = {name: part.weight for name, part in self.parts.items()}
+        prefixes, result = tuple(f"{name}/" for name in self.ranking), []
+        for _, run in groupby(samples, lambda sample: sample.get("origin")):
+            group = list(run)
+            # The 0 has every missing rank filled in, as it was in the total.
+            ranks = filled([{"": 0.0} | {n: s.get("rewards", {}).get(n) for n in self.ranking} for s in group])
+            for sample, own in zip(group, ranks, strict=True):
+                if "rewards" in sample:
+                    rest = {name: x for name, x in sample["rewards"].items() if name not in own}
+                    figures = {k: x for k, x in sample.get("figures", {}).items() if not k.startswith(prefixes)}
+                    reward = None
+                    if sample["reward"] is not None and any(
+                        x is not None and weights.get(n, 1) for n, x in rest.items()
+                    ):
+                        reward = sample["reward"] - sum(weights[name] * x for name, x in own.items() if x)
+                    sample = sample | {"reward": reward, "rewards": rest, "figures": figures}
+                result.append(sample)
+        return result
 
 
 def _by_column(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

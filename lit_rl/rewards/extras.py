@@ -1,23 +1,46 @@
-"""What TRL gives a reward besides lists: the state of training, and two functions to log with."""
+"""What a reward gets besides lists: TRL's state of training and two functions to log with, and our `CallInfo`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from transformers.trainer_callback import TrainerState
 
+from lit_rl.types import Prompt
 from lit_rl.user_code import keywords_of
 
 EXTRAS = ("trainer_state", "log_metric", "log_extra")
 
 
+@dataclass(frozen=True)
+class Circumstances:
+    """How one response came about.
+
+    Args:
+        group: The numbers that seeded its group, which no other group of the step has.
+        heard: What the model was given before each of its replies: the prompt, and then the observations.
+    """
+
+    group: tuple[int, ...]
+    heard: Sequence[Prompt] = ()
+
+
+@dataclass(frozen=True)
+class CallInfo:
+    """Goes only to a function that names `call_info`: each response's circumstances, and why earlier tries failed."""
+
+    circumstances: Sequence[Circumstances] = ()
+    errors: Sequence[Exception] = ()
+
+
 class Extras:
     """The extras of one call of a reward, and what it logged through them."""
 
-    def __init__(self, count: int, progress: Mapping[str, Any]) -> None:
+    def __init__(self, count: int, progress: Mapping[str, Any], info: CallInfo) -> None:
         self.trainer_state = TrainerState(**progress)
-        self._count = count
+        self._count, self._info = count, info
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._columns: dict[str, list[Any]] = defaultdict(list)
 
@@ -29,7 +52,7 @@ class Extras:
 
     def keywords_for(self, function: Callable[..., Any]) -> dict[str, Any]:
         named, takes_all = keywords_of(function)
-        return {
+        return ({"call_info": self._info} if "call_info" in named else {}) | {
             name: getattr(self, name) if name in named else _LikeAColumn(getattr(self, name), self._count)
             for name in EXTRAS
             if takes_all or name in named

@@ -9,6 +9,7 @@ import torch
 
 from lit_rl.rewards.calling import Scores
 from lit_rl.rewards.combined import WeightedSum
+from lit_rl.rewards.extras import Circumstances
 from lit_rl.rollouts.assembling import assemble
 from lit_rl.rollouts.episodes import Episode
 from lit_rl.sampling import Sampling
@@ -40,9 +41,8 @@ class Collector:
         rows = replace(rows, group_size=count).trimmed()
         # An episode's random numbers depend on its row in the global batch, and on its place in the group.
         seeds = [(*seed, row, i % count) for i, row in enumerate(rows.index.tolist())]
-        episodes = [
-            Episode(*row) for row in zip(rows.prompts, rows.prompt_lists(), rows.columns, rows.origins, strict=True)
-        ]
+        fields = rows.prompts, rows.prompt_lists(), rows.columns, rows.origins, [own[:-1] for own in seeds]
+        episodes = [Episode(*row) for row in zip(*fields, strict=True)]
         return self.play(episodes, rows, sampling, seeds)
 
     def play(self, episodes: list[Episode], rows: Prompts, sampling: Sampling, seeds: Sequence[Seed]) -> Rollout:
@@ -66,6 +66,9 @@ class Collector:
         inputs["completion_ids"] = [episode.ids for episode in episodes]
         inputs["finished"] = [episode.finished for episode in episodes]
         inputs["parsed_replies"] = [[turn.reply for turn in episode.turns] for episode in episodes]
-        rows = ((e.prompt, e.completion, e.template_columns, e.origin, e.figures) for e in episodes)
+        rows = (
+            (e.prompt, e.completion, e.template_columns, e.origin, e.figures, Circumstances(e.group, e.heard))
+            for e in episodes
+        )
         with self.timed("reward"):
             return self.reward(*zip(*rows, strict=True), **inputs)[1]

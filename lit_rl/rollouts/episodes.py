@@ -41,6 +41,7 @@ class Episode:
     """A prompt and all that followed it. Without a `world` it is a single response.
 
     Args:
+        group: The numbers that seed its group.
         marked_prompt: If `reset` added to the prompt, the form to tokenise, whose additions are `Codec.literal`.
         budget: The most tokens that may follow the prompt.
         ids: The tokens after the prompt.
@@ -53,6 +54,7 @@ class Episode:
     prompt_ids: list[int]
     columns: dict[str, Any]
     origin: str
+    group: tuple[int, ...] = ()
     world: "World | None" = None
     marked_prompt: Prompt | None = None
     budget: int = 2**31
@@ -120,8 +122,13 @@ class Episode:
         return [*(message for step in steps for message in step), last.reply.message]
 
     @property
+    def heard(self) -> list[Prompt]:
+        """What the model was given before each of its replies."""
+        return [self.prompt, *(turn.outcome.observation for turn in self.turns[:-1])]
+
+    @property
     def text(self) -> str:
-        """The same as one string."""
+        """The whole completion as one string."""
         if not self.is_chat:
             return str(self.completion)
         earlier = [f"{turn.text}\n{as_text(turn.outcome.observation)}\n" for turn in self.turns[:-1]]

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rl.errors import require
 from lit_rl.rewards.combined import WeightedSum
+from lit_rl.rewards.extras import Circumstances
 from lit_rl.rewards.verdicts import Verdicts, filled, total
 from lit_rl.rollouts.episodes import continues_text, start_of
 from lit_rl.sampling import Sampling
@@ -21,9 +23,13 @@ def score_prefixes(rollout: Rollout, reward: WeightedSum, codec: Codec, sampling
 
     Everywhere else it is NaN, and so it is for a prefix that no reward scored. A whole response is not scored again.
     """
+    require(not reward.ranking, "prefix_stride compares scores between calls, which a reward that ranks cannot give.")
+    size = rollout.group_size
     scores = torch.full(rollout.mask.shape, torch.nan)
     lengths, tokens = rollout.mask.sum(1).tolist(), rollout.completion_ids.tolist()
     places = [(row, end) for row, length in enumerate(lengths) for end in range(stride, length, stride)]
+    if any(part.per_group for part in reward.parts.values()):  # A group is then its prefixes of one length.
+        places.sort(key=lambda place: (place[0] // size, place[1]))
     if places:
         samples, ids = [rollout.samples[row] for row, _ in places], [tokens[row][:end] for row, end in places]
         prompts, columns, origins = ([sample[key] for sample in samples] for key in ("prompt", "columns", "origin"))
@@ -35,8 +41,9 @@ def score_prefixes(rollout: Rollout, reward: WeightedSum, codec: Codec, sampling
             for text, x, (row, _), prompt in zip(texts, ids, places, prompts, strict=True)
         ]
         inputs: dict[str, Any] = {"completion_ids": ids, "finished": [True] * len(ids), "parsed_replies": parsed}
-        _, parts = reward(prompts, texts, columns, origins, **inputs)
-        size, peers = rollout.group_size, defaultdict[tuple[int, int], dict[int, Verdicts]](dict)
+        groups = [Circumstances((row // size, end)) for row, end in places]
+        _, parts = reward(prompts, texts, columns, origins, (), groups, **inputs)
+        peers = defaultdict[tuple[int, int], dict[int, Verdicts]](dict)
         for (row, end), verdicts in zip(places, reward.verdicts(parts, len(ids)), strict=True):
             peers[row - row % size, end][row] = verdicts
         # A missing verdict counts as the mean of its group's prefixes of that length, or else of its whole responses.

@@ -7,6 +7,7 @@ from typing import Any
 from lightning import Callback
 
 from lit_rl.errors import UsageError, require
+from lit_rl.rewards.calling import SKIPPED
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.training.needs import Needs, PolicyNeeds
 from lit_rl.training.step import Step
@@ -33,6 +34,10 @@ class Futility(Callback):
         self._any_call_worked = False
         self._failing: list[str] = []  # a failure from each step in a row in which most episodes failed
         self._any_step_worked = False
+        self._skipping: dict[
+            str, list[str]
+        ] = {}  # for each reward, a cause from each step in a row that it mostly failed
+        self._has_worked: set[str] = set()
         self._scored: Counter[str] = Counter()  # for each reward, the steps in which it gave some verdict
         self._seen: Counter[str] = Counter()
         self._silent: Counter[str] = Counter()
@@ -43,6 +48,7 @@ class Futility(Callback):
         _check_gradients(list(self.module.updater.recent_skips))
         self._check_tools(self.module.samples)
         self._check_episodes(self.module.samples)
+        self._check_skips(self.module.samples)
         self._check_rewards(metrics)
         unscored = self.is_rewarded and "length" in metrics and "reward" not in metrics
         self._idle = self._idle + 1 if unscored or metrics.get("trained") == 0 else 0
@@ -57,6 +63,8 @@ class Futility(Callback):
     def on_train_end(self, *_: Any) -> None:
         if not self._any_step_worked:
             self._allow_failing(steps=1)
+        for name in self._skipping.keys() - self._has_worked:
+            self._allow_skips(name, steps=1)
         if not self._any_call_worked:  # A short run must not pass for a good one either.
             self._allow_failures(steps=3, episodes=10)
 
@@ -72,6 +80,24 @@ class Futility(Callback):
                 f"Most episodes have failed for {len(self._failing)} steps, and were not scored. The first said: "
                 f"{self._failing[0]}\nMend what failed or, if it needs longer, raise tool_timeout."
             )
+
+    def _check_skips(self, samples: list[Sample]) -> None:
+        for name in [name for name, part in self.reward.parts.items() if part.weight]:
+            causes = [cause for sample in samples for cause in _skips(sample, name)[:1]]
+            if 2 * len(causes) > len(samples):
+                self._skipping.setdefault(name, []).append(causes[0])
+                self._allow_skips(name, FAILING_STEPS)
+            else:
+                self._skipping.pop(name, None)
+                self._has_worked.add(name)
+
+    def _allow_skips(self, name: str, steps: int) -> None:
+        causes = self._skipping[name]
+        require(
+            len(causes) < steps,
+            f"The reward {name} has failed on most samples for {len(causes)} steps, and left them unscored. Mend it, "
+            f"and resume the run. The last failure was this:\n{causes[-1]}",
+        )
 
     def _check_tools(self, samples: list[Sample]) -> None:
         if any(sample.get("tool_calls", 0) > sample.get("tool_errors", 0) for sample in samples):
@@ -114,6 +140,20 @@ class Futility(Callback):
         """Whether some row of the step has a value in each column that this reward asks for."""
         filled = ([key for key, x in row.get("columns", {}).items() if x is not None] for row in self.module.samples)
         return any(name not in dict(self.reward.missing_columns(columns)) for columns in filled)
+
+
+def check_ranks(reward: WeightedSum, group_size: int) -> None:
+    require(
+        group_size > 1 or not reward.ranking,
+        f"The reward {', '.join(reward.ranking)} ranks the samples of a prompt, but there is only one. Raise "
+        "group_size, or have it score each reply by itself.",
+    )
+
+
+def _skips(sample: Sample, name: str) -> list[str]:
+    """Why this reward, or one inside it, failed on the sample."""
+    figures = sample.get("figures", {})
+    return [cause for key, cause in figures.items() if key.startswith(f"{name}/") and key.endswith(f"/{SKIPPED}")]
 
 
 def _check_gradients(skips: list[bool]) -> None:

@@ -11,7 +11,7 @@ from lit_rl.rollouts.episodes import Episode, Turn, identity
 from lit_rl.rollouts.observations import Outcome
 from lit_rl.terminal import as_text
 from lit_rl.text.messages import Message
-from lit_rl.types import Opening, Sample
+from lit_rl.types import Opening, Prompt, Sample
 
 
 @dataclass
@@ -82,6 +82,10 @@ class AgentEpisode(Episode):
             return self.turns[-1].text
         first, *later = self.calls
         return [first.reply.message, *(message for call in later for message in (*call.added, call.reply.message))]
+
+    @property
+    def heard(self) -> list[Prompt]:
+        return [call.added for call in self.calls]
 
     @property
     def text(self) -> str:

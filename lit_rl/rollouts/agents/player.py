@@ -35,7 +35,7 @@ class AgentPlayer(Player):
     _stops_early: bool = False  # whether the sampler is sure to take an agent's stop strings
 
     def play(self, episodes: list[Episode], rows: Prompts, sampling: Sampling, seeds: Sequence[Seed]) -> Rollout:
-        own = [AgentEpisode(e.prompt, e.prompt_ids, e.columns, e.origin) for e in episodes]
+        own = [AgentEpisode(e.prompt, e.prompt_ids, e.columns, e.origin, e.group) for e in episodes]
         crew, lanes = Crew(self.rules, self.last_resort), min(len(own), self.rules.max_concurrent or calls_at_once())
         stream, crew.overlaps = self.stream(lanes, sampling), True
         self._stops_early = stream is not None and stream.repeats
