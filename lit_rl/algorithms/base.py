@@ -111,6 +111,10 @@ class Algorithm(Step):
         ours: list[Callback] = [Habits(trainer, stage), SettingsLogger(), Futility(self, self.needs())]
         ours += [Rescue(self, self.updates_once), resume.RandomStates()]
         ours += [self.room.renewed(self)]
+        if self.network.sight:
+            from lit_rl.training.forgetting import Forgetting
+
+            ours.append(Forgetting(self, self.network))
         trainer.callbacks = [c for c in trainer.callbacks if type(c) not in map(type, ours)] + ours
         Alarm.install(trainer)
         if stage == "fit":

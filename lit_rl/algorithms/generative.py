@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -58,6 +58,8 @@ class GenerativeAlgorithm(Algorithm):
         quantize: "nf4" holds the frozen weights in 4 bits. It needs `lora`.
         dtype: The type of the frozen weights, and NF4's compute type; by default fp32.
         freeze_encoder: Also freezes the embeddings that the encoder shares, and so a tied head.
+        vision: Whether a vision part is "frozen", as it is by default, or "trained". Giving either also loads the
+            vision part of a model such as Qwen3.5, of which otherwise only the language model is loaded.
         activation_checkpointing: Recompute each layer in the backward pass, to save memory.
         cuda_graphs: On a GPU, replay each step of sampling as a CUDA graph. It checks itself at start-up.
         trust_remote_code: Whether to run code that comes with the model.
@@ -83,6 +85,7 @@ class GenerativeAlgorithm(Algorithm):
         quantize: str | None = None,
         dtype: Any = None,
         freeze_encoder: bool = False,
+        vision: Literal["frozen", "trained"] | None = None,
         activation_checkpointing: bool = False,
         cuda_graphs: bool = False,
         trust_remote_code: bool = False,
@@ -98,7 +101,9 @@ class GenerativeAlgorithm(Algorithm):
         self.reward = WeightedSum(reward)
         self._task_reward: WeightedSum | None = None
         precision = resolve_dtype(dtype)
-        loaded = load_model(policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code)
+        loaded = load_model(
+            policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code, vision=vision
+        )
         self.policy = Policy(loaded, precision, freeze_encoder, activation_checkpointing)
         own, framing, _ = inherited(policy, load_tokenizer(tokenizer, policy, trust_remote_code))
         self.tokenizer_source = self.hparams["policy" if tokenizer is None else "tokenizer"]

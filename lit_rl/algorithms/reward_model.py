@@ -35,6 +35,7 @@ class RewardModel(Algorithm):
         lora: Arguments of peft's `LoraConfig`, or a peft config.
         quantize: "nf4" holds the frozen weights in 4 bits. It needs `lora`.
         dtype: The type of the frozen weights, and NF4's compute type; by default fp32.
+        vision: Whether a vision part is "frozen", as it is by default, or "trained".
         activation_checkpointing: Recompute each layer in the backward pass, to save memory.
         trust_remote_code: Whether to run code that comes with the model.
     """
@@ -54,6 +55,7 @@ class RewardModel(Algorithm):
         lora: Lora = None,
         quantize: str | None = None,
         dtype: Any = None,
+        vision: Literal["frozen", "trained"] | None = None,
         activation_checkpointing: bool = False,
         trust_remote_code: bool = False,
         **kwargs: Any,
@@ -69,6 +71,7 @@ class RewardModel(Algorithm):
             lora=lora,
             quantize=quantize,
             dtype=precision,
+            vision=vision,
             trust_remote_code=trust_remote_code,
         )
         own, framing, state = inherited(backbone, load_tokenizer(tokenizer, backbone, trust_remote_code))

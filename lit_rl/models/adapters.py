@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file
 from lit_rl.errors import UsageError, require
 from lit_rl.internals import peft_config
 from lit_rl.models.quantize import import_bitsandbytes
+from lit_rl.models.towers import tower_parts
 
 # An exported adapter keeps its base model in this subfolder when the base has no name of its own.
 BASE_FOLDER = "base"
@@ -31,7 +32,7 @@ def initialisation(model: Any) -> str:
     return str(getattr(model.active_peft_config, "init_lora_weights", "")).lower() if is_adapted(model) else ""
 
 
-def with_lora(model: Any, lora: Any, untrained: Sequence[str]) -> Any:
+def with_lora(model: Any, lora: Any, untrained: Sequence[str], with_vision: bool = False) -> Any:
     """The model with a new adapter, or with its own if that is the one asked for."""
     import_bitsandbytes()
     import peft
@@ -52,7 +53,9 @@ def with_lora(model: Any, lora: Any, untrained: Sequence[str]) -> Any:
     try:
         settings = dict(lora) if isinstance(lora, dict) else lora.to_dict()
         if isinstance(lora, dict) and "target_modules" not in lora:
-            settings |= _default_targets(model, lora.get("exclude_modules"))
+            settings |= _default_targets(model, lora.get("exclude_modules"), with_vision)
+        elif not with_vision:
+            settings |= _outside_vision(model, settings)
         config = peft_config({"peft_type": "LORA", **settings, "task_type": task})
         # Freshly initialised layers must train and be saved, or the adapter would rest on random weights.
         fresh = {key.split(".")[key.startswith(model.base_model_prefix + ".")] for key in untrained}
@@ -60,6 +63,8 @@ def with_lora(model: Any, lora: Any, untrained: Sequence[str]) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly for each layer.
             return peft.get_peft_model(model, config)
+    except UsageError:
+        raise
     except (TypeError, ValueError) as error:
         linear = (name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D))
         layers = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
@@ -67,22 +72,43 @@ def with_lora(model: Any, lora: Any, untrained: Sequence[str]) -> Any:
         raise UsageError(f"`lora` takes the arguments of peft's LoraConfig, and these failed: {error}{hint}") from error
 
 
-def _default_targets(model: Any, excluded: str | Sequence[str] | None) -> dict[str, Any]:
-    """Every linear layer of the language model that can take an adapter, other than a router."""
+def _default_targets(model: Any, excluded: str | Sequence[str] | None, with_vision: bool) -> dict[str, Any]:
+    """Every linear layer of the language model, and perhaps the vision part, that can take an adapter. No router."""
     names = {layer: name for name, layer in model.named_modules()}
     patterns = []
     if not model.config.is_encoder_decoder and model.config.get_text_config(decoder=True) is not model.config:
         patterns += [rf"(?!{re.escape(inside)}\.).*"] if (inside := names[model.get_decoder()]) else []
+    patterns = [] if with_vision else patterns
     endings = {"out_proj", "dt_proj"} if model.config.model_type in MAMBAS else set()
     targets = _outside_routing(model) or "all-linear"
     if not patterns and not endings:
         return {"target_modules": targets}
+    return {"target_modules": targets, "exclude_modules": _any_of(patterns, endings, excluded)}
+
+
+def _outside_vision(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """A name such as "q_proj" means the language model's layers alone, while the vision part is frozen."""
+    if not (parts := tower_parts(model)):
+        return {}
+    pattern = rf"({'|'.join(map(re.escape, parts))})(\..*)?"
+    targets, names = settings.get("target_modules"), [name for name, _ in model.named_modules()]
+    for asked in (*(() if isinstance(targets, str) else targets or ()), *(settings.get("modules_to_save") or ())):
+        found = [name for name in names if f".{name}".endswith(f".{asked}")]
+        require(
+            not found or not all(re.fullmatch(pattern, name) for name in found),
+            f"`lora` names {asked!r}, which lies in the vision part, and that is frozen. Set vision='trained'.",
+        )
+    excluded = settings.get("exclude_modules")
+    return {} if pattern in (excluded or "") else {"exclude_modules": _any_of([pattern], set(), excluded)}
+
+
+def _any_of(patterns: list[str], endings: set[str], excluded: str | Sequence[str] | None) -> str:
     if isinstance(excluded, str):
         patterns.append(excluded)
     else:
         endings.update(excluded or ())
     patterns += [rf"(.*\.)?{re.escape(ending)}" for ending in sorted(endings)]
-    return {"target_modules": targets, "exclude_modules": "|".join(patterns)}
+    return "|".join(patterns)
 
 
 def _outside_routing(model: Any) -> list[str] | None:
@@ -146,7 +172,7 @@ class SavedAdapter:
     @property
     def on_whole_model(self) -> bool:
         """Whether it was trained on a model with its vision part, where the language model has another path."""
-        return any(".language_model." in key for key in self.weights)
+        return any(".language_model." in key or ".visual." in key for key in self.weights)
 
     def labels(self) -> int:
         """A classifier's adapter holds its own head, whose size the base model's config does not know."""

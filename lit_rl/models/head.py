@@ -24,6 +24,7 @@ from lit_rl.models import kernels
 
 # Logits held at once. An accelerator wants fewer and larger kernels.
 CPU_TILE, ACCELERATOR_TILE = 3 * 2**22, 2**26
+BANNED_LOGIT = -1e9  # Its probability is 0, and unlike -inf it leaves p · log p defined.
 
 # The gradients of a head's parameters, added up over the tiles. A parameter that needs none has None.
 Totals = Sequence[Tensor | None]
@@ -112,11 +113,13 @@ def token_stats(
     reference: tuple[Head, Tensor] | None = None,
     entropy: bool = False,
     loss: Loss | None = None,
+    banned: Tensor | None = None,
 ) -> TokenStats:
     """The statistics of `actions` `[M]`, from `hidden` `[M, d]`. Each result is `[M]`, with gradient.
 
     `reference` is another model's head and hidden states. Without it the KL is 0, as is the entropy
-    unless it is asked for.
+    unless it is asked for. Both models give no probability to the `banned` tokens, unless one of them is the action, as
+    a server's may be.
 
     `loss` is what the caller will make of the stats, if that is a sum of one term per token. It is called once per
     tile. It only saves time: if the gradient that comes back is no multiple of its own, the tiles are computed again.
@@ -125,7 +128,7 @@ def token_stats(
     narrow = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     # In fp16 a gradient would underflow, since the scaler's factor comes only with the backward pass.
     early = torch.is_grad_enabled() and narrow != torch.float16
-    tiles = _Tiles(head, actions, temperature, reference, entropy, narrow)
+    tiles = _Tiles(head, actions, temperature, reference, entropy, narrow, banned)
     return TokenStats(*_TiledStats.apply(tiles, loss if early else None, hidden, *head.parameters))
 
 
@@ -136,6 +139,7 @@ class _Tiles(NamedTuple):
     reference: tuple[Head, Tensor] | None
     wants_entropy: bool
     narrow: torch.dtype | None  # autocast's type, if it is on
+    banned: Tensor | None
 
     def run(
         self, hidden: Tensor, slopes_at: Callable[[Tensor, slice], Slopes] | None = None, needed: Sequence[bool] = ()
@@ -170,12 +174,15 @@ class _Tiles(NamedTuple):
         count = max(-(-size // height), 1)  # Their heights are equal, so that no tile is a sliver.
         return [slice(*ends) for ends in pairwise(size * i // count for i in range(count + 1))]
 
-    def _log_softmax(self, logits: Tensor) -> Tensor:
+    def _log_softmax(self, logits: Tensor, actions: Tensor) -> Tensor:
+        if self.banned is not None:
+            logits[:, self.banned] = logits[:, self.banned].masked_fill(self.banned != actions, BANNED_LOGIT)
         return (logits if self.temperature == 1 else logits.div_(self.temperature)).log_softmax(1)
 
     def _measure(self, logits: Tensor, rows: slice, stats: Tensor) -> Callable[[Slopes], Tensor]:
         """Write one tile's stats. Returns a function that turns `logits` into their gradient, in place."""
-        log_p, actions = self._log_softmax(logits), self.actions[rows, None]
+        actions = self.actions[rows, None]
+        log_p = self._log_softmax(logits, actions)
         chosen, entropy, kl = stats[:, rows, None]
         chosen.copy_(log_p.gather(1, actions))
         probabilities = cache(lambda: torch.exp(log_p, out=logits))
@@ -183,7 +190,7 @@ class _Tiles(NamedTuple):
             entropy.copy_(-(probabilities() * log_p).sum(1, keepdim=True))
         if self.reference:
             ref_head, ref_hidden = self.reference
-            log_ratio = self._log_softmax(ref_head(ref_hidden[rows])[:, : self.head.size])
+            log_ratio = self._log_softmax(ref_head(ref_hidden[rows])[:, : self.head.size], actions)
             torch.sub(log_p, log_ratio, out=log_ratio)
             kl.copy_((probabilities() * log_ratio).sum(1, keepdim=True).clamp(min=0))
 

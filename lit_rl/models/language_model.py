@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from lit_rl.models.network import Network, align_left, layer_stacks
 from lit_rl.models.packing import Packing
 from lit_rl.models.rope import rope_by_row
 from lit_rl.types import Rows, Sequences
+
+if TYPE_CHECKING:  # A run on text does not import it.
+    from lit_rl.models.vision import Shown
 
 
 class LanguageModel(Network):
@@ -89,23 +92,47 @@ class LanguageModel(Network):
         inputs = {"input_ids": ids[:, :-1], "attention_mask": torch.ones_like(ids[:, 1:])}
         if self.rope_switch is not None:
             inputs["position_ids"] = mask[:, 1:].cumsum(1) - 1
+        if self.has_pictures(ids):
+            from lit_rl.models.vision_probe import over_whole_rows
+
+            inputs["input_ids"] = ids.masked_fill(~mask, 0)[:, :-1]
+            return over_whole_rows(self, lambda **x: self.run(**x, use_cache=False)[0], inputs)[actions[:, 1:]]
         return self.run(**inputs, use_cache=False)[0][actions[:, 1:]]
 
     def packed_rows(self, rows: Sequences) -> Tensor:
         """All rows as one, without padding and with each distinct prompt once."""
         packing = Packing(rows)
+        shown = self.shown(*packing.whole_rows()) if self.sight else None
+        pictures = packing.show(shown) if shown else {}
         with packing.applied(self.text_config) as inputs:
-            hidden, _ = self.run(**inputs, use_cache=False)
+            hidden, _ = self.run(**inputs | pictures, use_cache=False)
         return hidden.squeeze(0).index_select(0, packing.before_actions)
 
-    def extend(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Run a causal model on more tokens. `mask` covers the cached tokens too."""
+    def shown(self, ids: Tensor, mask: Tensor) -> "Shown | None":
+        """What a pass needs to know of the pictures in these whole rows, or None if they have none."""
+        if not (self.sight and self.has_pictures(ids * mask)):
+            return None
+        from lit_rl.models.vision import Shown
+
+        return Shown.of(self, ids, mask)
+
+    def extend(
+        self, ids: Tensor, mask: Tensor, cache: Any, shown: "Shown | None" = None, shifts: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """Run a causal model on more tokens. `mask` covers the cached tokens too.
+
+        In rows with pictures, a prompt's tokens come with their part of `shown`, and later ones with `shifts` `[n, 1]`.
+        """
         layers = getattr(cache, "layers", None)
         attends = not layers or any(hasattr(layer, "keys") for layer in layers)
         seen = mask if attends else mask[:, -ids.shape[1] :]  # A recurrent model has no earlier tokens to mask.
         inputs = {"input_ids": ids, "attention_mask": seen.long(), str(self.cache_argument): cache}
         if self.takes_positions:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if shown:
+            inputs |= shown.inputs(inputs.get("position_ids"))
+        elif shifts is not None and self.takes_positions:
+            inputs["position_ids"] = inputs["position_ids"] + shifts
         return self.run(**inputs, use_cache=True)
 
     def encode(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:

@@ -32,6 +32,7 @@ from lit_rl.models.quantize import (
     stored_quantisation,
     to_nf4,
 )
+from lit_rl.models.towers import VISION, sees, set_vision, tower_parts
 
 # PathLike comes last, or the command line would take a `class_path` entry for a path.
 Source = str | torch.nn.Module | os.PathLike
@@ -147,18 +148,21 @@ def load_model(
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
     frozen: bool = False,
+    vision: str | None = None,
 ) -> Loaded:
     """Load a language model or, given `classifier` (its config overrides), a sequence classifier.
 
-    A model that will stay `frozen` needs no adapter to be quantised or to take `dtype`.
+    A model that will stay `frozen` needs no adapter to be quantised or to take `dtype`. A vision part is frozen unless
+    `vision` is "trained". Any `vision` loads it even where the language model has a class of its own.
     """
     require_choice("quantize", quantize, (None, "nf4"))
+    require_choice("vision", vision, VISION)
     if not isinstance(source, str | os.PathLike):
         require(hasattr(source, "config"), f"Expected a name or a transformers model, not {type(source)}.")
         require(not quantize, "`quantize` applies while loading. Pass the model's name or folder instead.")
         if classifier and not is_adapted(source):
             source = _as_scorer(source)
-        return Loaded(source if lora is None else with_lora(source, lora, ()))
+        return Loaded(_ready(source, lora, (), vision, frozen))
 
     name = resolve_name(source)
     with _explained("model", name):
@@ -174,15 +178,15 @@ def load_model(
         if adapter and classifier is not None:
             classifier = classifier | {"num_labels": adapter.labels()}
         config = transformers.AutoConfig.from_pretrained(base or name, trust_remote_code=trust_remote_code)
-        auto = _auto_class(config, classifier is not None, whole=bool(adapter and adapter.on_whole_model))
+        auto = _auto_class(config, classifier is not None, whole=adapter.on_whole_model if adapter else bool(vision))
         model, untrained = _load_weights(base or name, config, auto, classifier, options, bool(quantize))
         if quantize and not outlining.get() and not any(map(is_quantised, model.modules())):
-            to_nf4(model, dtype, head_layers(model) if classifier is not None else None)
+            to_nf4(model, dtype, _unquantised(model, classifier is not None))
         new_embeddings = bool(adapter and adapter.embeddings(model))
         if adapter:
             model, untrained = adapter.put_on(model), ()
     keep_gradients(model)
-    model = model if lora is None else with_lora(model, lora, untrained)
+    model = _ready(model, lora, untrained, vision, frozen)
     fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part and not outlining.get())
     # The fast PiSSA leaves base weights that depend on chance, so no name gives them again.
     repeatable = not initialisation(model).startswith("pissa_niter")
@@ -193,6 +197,22 @@ def load_model(
     )
     whole = (base or name) if classifier is None and sees(config) else None
     return Loaded(model, name if repeatable else None, fingerprint, untrained, whole, new_embeddings)
+
+
+def _ready(model: Any, lora: Any, untrained: tuple[str, ...], vision: str | None, frozen: bool) -> Any:
+    """With its adapter, and its vision part set to train or not."""
+    model = model if lora is None else with_lora(model, lora, untrained, vision == "trained")
+    if not frozen:
+        set_vision(model.get_base_model() if is_adapted(model) else model, vision, is_adapted(model))
+    return model
+
+
+def _unquantised(model: Any, is_classifier: bool) -> list[str] | None:
+    """None leaves it to transformers, which skips the head. A vision part is small, and loses much in 4 bits."""
+    tower, head = list(tower_parts(model)), model.get_output_embeddings()
+    if is_classifier:
+        return [*head_layers(model), *tower]
+    return [*tower, *(name for name, layer in model.named_modules() if layer is head)] if tower else None
 
 
 def load_encoder(source: Source) -> Any:
@@ -228,10 +248,6 @@ def _auto_class(config: Any, classifier: bool, whole: bool = False) -> Any:
     if task == "CausalLM" and sees(config) and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         task = "ImageTextToText"
     return getattr(transformers, f"AutoModelFor{task}")
-
-
-def sees(config: Any) -> bool:
-    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def _as_scorer(model: Any) -> Any:

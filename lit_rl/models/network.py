@@ -1,9 +1,10 @@
 """What a policy and a scorer have in common: no dropout, a precision, and activation checkpointing."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,12 @@ from lit_rl.models.adapters import is_adapted
 from lit_rl.models.kernels import use_fast_kernels
 from lit_rl.models.load import Loaded
 from lit_rl.models.precision import exempt_from_autocast, set_precision
+from lit_rl.models.towers import tower_weights
+from lit_rl.types import FIRST_PICTURE_ID
+
+if TYPE_CHECKING:  # A model that only reads text imports neither.
+    from lit_rl.models.sight import Sight
+    from lit_rl.text.processing import Processing
 
 # Not cuDNN, which builds a plan for each new shape, and has given wrong results with few key heads.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,6 +31,10 @@ ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION,
 
 class Network(nn.Module):
     """A transformers model, kept in eval mode so that every pass over a row gives the same numbers."""
+
+    sight: "Sight | None" = None  # if it has a vision part
+    processing: "Processing | None" = None
+    reads_like: "Processing | None" = None  # the policy's, where this is a teacher with a processor of its own
 
     def __init__(self, loaded: Loaded, dtype: torch.dtype, activation_checkpointing: bool = False) -> None:
         super().__init__()
@@ -33,6 +44,12 @@ class Network(nn.Module):
         self.frozen_dtype, self.sharded = dtype, False
         self.gathered_dtype: torch.dtype | None = None  # of a sharded model's linear layers, if it is a narrow one
         self.is_sampling = False
+        tower = tower_weights(self.core)
+        self.trains_vision = any(weight.requires_grad for weight in tower.values())  # A frozen copy inherits this.
+        if tower and getattr(self.core.config, "image_token_id", None) is not None:
+            from lit_rl.models.sight import Sight
+
+            self.sight = Sight()
         layers = [layer for layer in self.modules() if isinstance(layer, GradientCheckpointingLayer)]
         require(
             layers or self.core.supports_gradient_checkpointing or not activation_checkpointing,
@@ -76,6 +93,29 @@ class Network(nn.Module):
     def narrow_dtype(self) -> torch.dtype | None:
         """The type in which it must compute, because some of its weights have it."""
         return self.gathered_dtype or (None if self.frozen_dtype == torch.float32 else self.frozen_dtype)
+
+    @property
+    def keeps_features(self) -> bool:
+        """Whether a picture's features stay right from one pass to the next."""
+        return not self.trains_vision
+
+    def has_pictures(self, *ids: Tensor) -> bool:
+        """Only a model that sees makes the host wait for the answer."""
+        return self.sight is not None and any(bool((x >= FIRST_PICTURE_ID).any()) for x in ids)
+
+    @cached_property
+    def lost(self) -> dict[str, str]:
+        """The fast paths that this model cannot take, each with its cause."""
+        return {}
+
+    def report_lost(self, path: str, cause: str) -> None:
+        """Warn, once for each `path`, that this model runs without it."""
+        if path not in self.lost:
+            self.lost[path] = cause
+            name = type(self.core).__name__
+            warnings.warn(
+                f"{name} runs without {path}, which is slower but gives the same results: {cause}.", stacklevel=2
+            )
 
     def beside(self, other: "Network") -> Self:
         """On the other's device. Any move reads the weights, so none is made in vain."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from lit_rl.internals import attention_of, using_attention
 from lit_rl.models.network import align_left
 from lit_rl.types import Sequences
+
+if TYPE_CHECKING:  # A run on text does not import it.
+    from lit_rl.models.vision import Shown
 
 NAME = "lit_rl_packed"
 SHORTEST_BLOCK = 64  # Shorter pieces go together, since another call would cost more than their padding.
@@ -64,6 +67,22 @@ class Packing:
         self.ids, self.positions, self.sequences = map(self.send, (ids, positions, sequences))
         self.before_actions = self.send(before_actions)
         self.usual = "sdpa"  # the attention that the model was loaded with
+        self._host_ids, self._used = ids, used
+        # The sequence, start and end of each run of picture tokens, and the layers in which it attends both ways.
+        self.runs: list[tuple[int, int, int]] = []
+        self.both_ways: set[bool] = set()
+
+    def whole_rows(self) -> tuple[Tensor, Tensor]:
+        """Each sequence's ids and their mask."""
+        return self._host_ids[self.places * self._used], self._used
+
+    def show(self, shown: "Shown") -> dict[str, Any]:
+        """Take in the pictures of the `whole_rows`, and return the inputs that they change."""
+        borrowed, self.both_ways = self.borrowed.tolist(), shown.both_ways
+        self.runs = [(row, start, end) for row, start, end in shown.runs() if start >= borrowed[row]]
+        origins = self._host_ids.new_empty(len(self._host_ids), 2)
+        origins[self.places[self._used]] = self._used.nonzero()  # Any of the rows that share a prompt will do.
+        return shown[origins[None, :, 0], origins[None, :, 1]].inputs(self.positions, own_masks=False)
 
     def send(self, x: Tensor) -> Tensor:
         return x.to(self.device, non_blocking=True)
@@ -97,6 +116,13 @@ class Packing:
                     pieces.append(Piece(seen, new, new))
         return pieces
 
+    def picture_pieces(self, window: int | None) -> list[Piece]:
+        """One for each run of picture tokens, if it attends both ways in this kind of layer."""
+        return [
+            Piece(self.places[row, max(start - window + 1, 0) if window else 0 : end], end - start, end - start)
+            for row, start, end in (self.runs if bool(window) in self.both_ways else ())
+        ]
+
 
 def _has_room(piece: Piece, prompt: Tensor) -> bool:
     """Short replies join a piece on the same long prompt, so that it is not copied for each of them."""
@@ -111,8 +137,8 @@ class Block:
         outputs: The place that each query computes, or -1 where its result is thrown away.
     """
 
-    def __init__(self, packing: Packing, pieces: list[Piece], window: int | None) -> None:
-        self.masked = pieces[0].queries < len(pieces[0].places)
+    def __init__(self, packing: Packing, pieces: list[Piece], window: int | None, causal: bool = True) -> None:
+        self.masked, self.causal = not causal or pieces[0].queries < len(pieces[0].places), causal
         keys = pad_sequence([piece.places for piece in pieces], True, -1)
         keys = F.pad(keys, (0, -keys.shape[1] % MASK_ALIGNMENT * self.masked), value=-1)
         queries = pad_sequence([piece.places[-piece.queries :] for piece in pieces], True, -1)
@@ -127,7 +153,7 @@ class Block:
         if self.masked and dtype not in self._masks:
             position, sequence = self._packing.positions, self._packing.sequences
             query, key = self.queries[:, None, :, None], self.keys[:, None, None]
-            seen = self._real[:, None, None] & (position[key] <= position[query])
+            seen = self._real[:, None, None] & ((position[key] <= position[query]) | (not self.causal))
             seen &= (sequence[key] < 0) | (sequence[key] == sequence[query])
             if self._window:
                 seen &= position[key] > position[query] - self._window
@@ -143,10 +169,16 @@ class Layout:
             raise NotImplementedError("its attention works in chunks")
         packing = _current.get()
         alike = defaultdict(list)
-        for piece in packing.pieces(local_size):
-            sizes = (((size - 1) // SHORTEST_BLOCK).bit_length() for size in (piece.queries, len(piece.places)))
-            alike[piece.queries == len(piece.places), *sizes].append(piece)
-        self.blocks = [Block(packing, pieces, local_size) for pieces in alike.values()]
+        pictures = packing.picture_pieces(local_size)
+        for causal, pieces in ((True, packing.pieces(local_size)), (False, pictures)):
+            for piece in pieces:
+                sizes = (((size - 1) // SHORTEST_BLOCK).bit_length() for size in (piece.queries, len(piece.places)))
+                alike[causal, piece.queries == len(piece.places), *sizes].append(piece)
+        self.blocks = [Block(packing, pieces, local_size, bool(kind[0])) for kind, pieces in alike.items()]
+        if pictures:  # Their own pieces replace what the causal ones compute, so that those need no mask.
+            again = torch.cat([piece.places[-piece.queries :] for piece in pictures])
+            for block in (block for block in self.blocks if block.causal):
+                block.outputs[torch.isin(block.outputs, again)] = -1
         self.queries = torch.cat([block.queries.flatten() for block in self.blocks])
         self.keys = torch.cat([block.keys.flatten() for block in self.blocks])
         outputs = torch.cat([block.outputs.flatten() for block in self.blocks])

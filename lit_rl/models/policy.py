@@ -1,21 +1,23 @@
 """A language model as two steps: sequences to hidden states, and a head from those to logits."""
 
-import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 
 from torch import Tensor
 
 from lit_rl.errors import require
+from lit_rl.internals import attention_of, using_attention
 from lit_rl.models.deferred import Deferred, defer_to
 from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, token_stats
 from lit_rl.models.kernels import fp32_outputs
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.precision import set_precision
-from lit_rl.models.probe import Shortcuts, fault, probe, trial_rows
+from lit_rl.models.probe import Shortcuts, probe, trial_rows
 from lit_rl.models.sharing import sharing_copy
 from lit_rl.models.splitting import one_sequence_per_row
-from lit_rl.types import Sequences
+from lit_rl.models.towers import placeholders
+from lit_rl.models.trials import fault
+from lit_rl.types import Completions, Sequences
 
 
 class Policy(LanguageModel):
@@ -33,11 +35,6 @@ class Policy(LanguageModel):
         return shortcuts
 
     @cached_property
-    def lost(self) -> dict[str, str]:
-        """The fast paths that this model cannot take, each with its cause."""
-        return {}
-
-    @cached_property
     def _tried(self) -> set[str]:
         return set()
 
@@ -50,14 +47,21 @@ class Policy(LanguageModel):
             self._tried.add(path)
         return path not in self.lost
 
-    def report_lost(self, path: str, cause: str) -> None:
-        """Warn, once for each `path`, that this model runs without it."""
-        if path not in self.lost:
-            self.lost[path] = cause
-            name = type(self.core).__name__
-            warnings.warn(
-                f"{name} runs without {path}, which is slower but gives the same results: {cause}.", stacklevel=2
-            )
+    def passes_with_pictures(self, path: str, fast: Callable[[Sequences], Tensor]) -> bool:
+        """The same for rows with pictures. The policy and its copies try each `path` once between them."""
+        from lit_rl.models.vision_probe import passes_with_pictures
+
+        return passes_with_pictures(self, path, fast, self.separate_rows)
+
+    @property
+    def keeps_features(self) -> bool:
+        return self.is_start or not self.trains_vision
+
+    @cached_property
+    def banned(self) -> list[int]:
+        """Tokens that are never sampled, because they only stand in for the features of a picture or a video."""
+        size = self.text_config.vocab_size if self.sight else 0
+        return [token for token in placeholders(self.core.config) if token < size]
 
     @property
     def head(self) -> Head:
@@ -69,7 +73,8 @@ class Policy(LanguageModel):
 
     @property
     def packs(self) -> bool:
-        return self.shortcuts.packed_rows and self.rope_switch is None
+        refused = self.sight is not None and not self.sight.verdicts.get("packing", True)
+        return self.shortcuts.packed_rows and self.rope_switch is None and not refused
 
     @property
     def width(self) -> int:
@@ -106,6 +111,7 @@ class Policy(LanguageModel):
         """Log-probs, entropy and KL, each `[N, T]`, from the `hidden` states `[M, d]` of `rows`.
 
         If the caller's `loss` of these is a sum of one term per token, giving it here shortens the backward pass.
+        Rows that were sampled are scored as they were drawn, without the `banned` tokens.
         """
         head, places = self.head, rows.mask.nonzero(as_tuple=True)
 
@@ -114,8 +120,9 @@ class Policy(LanguageModel):
 
         tile_loss = None if loss is None else lambda stats: loss(spread(stats))
         actions = rows.completion_ids[places]
+        banned = actions.new_tensor(self.banned) if self.banned and isinstance(rows, Completions) else None
         with self.autocast():
-            return spread(token_stats(head, hidden, actions, temperature, reference, entropy, tile_loss))
+            return spread(token_stats(head, hidden, actions, temperature, reference, entropy, tile_loss, banned))
 
     def forward(self, rows: Sequences) -> Tensor:
         """`[M, d]`: the input of the output head, at the position before each action."""
@@ -126,4 +133,12 @@ class Policy(LanguageModel):
             return self.encoded_rows(rows)
         # Past the switch, a prompt may be read in one way for each of its replies.
         short = self.rope_switch is None or rows.prompt_ids.shape[1] + rows.mask.shape[1] - 1 <= self.rope_switch
-        return self.packed_rows(rows) if short and self.shortcuts.packed_rows else self.separate_rows(rows)
+        packs = short and self.shortcuts.packed_rows
+        if packs and self.has_pictures(rows.prompt_ids, rows.completion_ids):
+            packs = self._packs_pictures()
+        return self.packed_rows(rows) if packs else self.separate_rows(rows)
+
+    def _packs_pictures(self) -> bool:
+        # Packing is tried with the attention that the model was loaded with, which a trial may replace.
+        packed = using_attention(self.text_config, attention_of(self.text_config))(self.packed_rows)
+        return self.passes_with_pictures("packing", packed)

@@ -3,9 +3,7 @@
 So a family that is new to transformers gets the fast paths that it passes, and the plain ones otherwise.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from lit_rl.internals import attention_of, using_attention
 from lit_rl.models.language_model import LanguageModel
+from lit_rl.models.trials import exact_arithmetic, fault
 from lit_rl.types import Sequences, padded
 
 KEYS_AND_VALUES_ONLY = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}  # The last holds nothing.
@@ -35,49 +34,10 @@ def trial_rows(model: LanguageModel) -> Sequences:
     return Sequences(prompt_ids=prompt_ids, prompt_mask=prompt_mask, completion_ids=ids, mask=mask).to(model.device)
 
 
-def fault(model: LanguageModel, fast: Callable[[], Tensor], plain: Callable[[], Tensor]) -> str | None:
-    """Why `fast` cannot stand in for `plain`, or None if it can. Running out of memory is raised."""
-    with _exact_arithmetic(model):
-        expected = plain().float()
-        try:
-            error = float((fast().float() - expected).norm() / expected.norm().clamp(min=1e-30))
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as refusal:  # However a model refuses a shortcut, the plain way still works.
-            reason = str(refusal).strip().partition("\n")[0].rstrip(".")
-            foreseen = reason and isinstance(refusal, NotImplementedError)
-            return reason if foreseen else f"a trial raised {type(refusal).__name__}: {reason}"
-    tolerance = 5e-2 if model.narrow_dtype else 1e-3
-    return None if error <= tolerance else f"its results were {error:.1%} away from those of a plain pass"
-
-
-@contextmanager
-def _exact_arithmetic(model: LanguageModel) -> Iterator[None]:
-    """No autocast and no TF32, whose rounding grows with the model until it looks like a fault.
-
-    Flash attention refuses fp32, so the family's own formula stands in for it.
-    """
-    usual = attention_of(model.text_config)
-    attention = using_attention(model.text_config, "eager") if "flash" in str(usual) else nullcontext()
-    # PyTorch has an older and a newer switch, and refuses to read the older where they disagree.
-    newer: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    before, older = [backend.fp32_precision for backend in newer], "highest"
-    with suppress(RuntimeError):
-        older = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False), attention:
-            yield
-    finally:
-        torch.set_float32_matmul_precision(older)
-        for backend, precision in zip(newer, before, strict=True):
-            backend.fp32_precision = precision
-
-
 def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
     """The fast paths that are safe, and the cause for each that such a model usually has and this one lacks."""
     rows, layer = trial_rows(model), model.core.get_output_embeddings()
-    with _exact_arithmetic(model):
+    with exact_arithmetic(model):
         plain = model.encoded_rows(rows) if model.has_encoder else model.separate_rows(rows)
         # Large inputs, because soft-capping leaves small logits alone.
         loud = 100 * torch.randn(2, plain.shape[1], generator=torch.Generator().manual_seed(0)).to(model.device)
@@ -127,7 +87,7 @@ def _decoded_with_encoder(model: LanguageModel, rows: Sequences) -> Tensor:
 
 def _recurrence(model: LanguageModel, rows: Sequences) -> str | None:
     """Whatever passes from token to token is in the cache. A leak through it can be too faint for a trial to show."""
-    with _exact_arithmetic(model):
+    with exact_arithmetic(model):
         _, cache = model.extend(rows.prompt_ids, rows.prompt_mask, None)
     kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [cache])} - KEYS_AND_VALUES_ONLY
     names = ", ".join(sorted(kinds))

@@ -4,8 +4,8 @@ import json
 import os
 from typing import Any, cast
 
-from lit_rl.models.load import sees
 from lit_rl.models.scorer import Scorer
+from lit_rl.models.towers import sees
 from lit_rl.runs.module import Module
 from lit_rl.runs.stored_start import generates
 from lit_rl.text.codec import Codec

@@ -20,12 +20,13 @@ from transformers.utils import cached_file
 from lit_rl.errors import UsageError, require
 from lit_rl.models.adapters import BASE_FOLDER, CHANGES_BASE, initialisation, is_adapted
 from lit_rl.models.deferred import Deferred, defer, unread_state
-from lit_rl.models.load import load_model, load_whole, resolve_dtype, sees
+from lit_rl.models.load import load_model, load_whole, resolve_dtype
 from lit_rl.models.network import Network
 from lit_rl.models.precision import kept_in_fp32
 from lit_rl.models.quantize import is_quantised, packed_weight
 from lit_rl.models.scorer import Scorer, agree_on_padding
 from lit_rl.models.sharing import sharing_copy
+from lit_rl.models.towers import sees
 from lit_rl.runs.card import model_card
 from lit_rl.runs.folder import writing
 from lit_rl.runs.manifest import MANIFEST_FILE, describe, plain, read_manifest

@@ -29,27 +29,33 @@ class Pass(Protocol):
     empty: bool  # whether the rows held nothing before
     usual: str  # the attention that the model was loaded with
 
+    def horizons(self, sliding: bool) -> Tensor | None:
+        """`[n, t]`: the last position that each new token sees in such a layer, if some look ahead within a picture."""
+
     def write(self, new: Tensor) -> Tensor: ...
 
 
 class _Mask:
     """Stands in for the mask of one kind of layer, such as those with a sliding window, during one pass."""
 
-    def __init__(self, mask_function: Rule, **_: Any) -> None:
-        self.rule = mask_function
+    def __init__(self, mask_function: Rule, local_size: int | None = None, **_: Any) -> None:
+        self.rule, self.sliding = mask_function, bool(local_size)
         self.built: dict[int, Tensor] = {}
 
-    def whole(self, positions: Tensor, keys: Tensor, repeats: int) -> Tensor:
+    def whole(self, current: Pass, keys: Tensor, repeats: int) -> Tensor:
         """A mask that is small enough to be kept for the other layers."""
         if repeats not in self.built:
-            self.built[repeats] = self.block(positions, keys, repeats)
+            self.built[repeats] = self.block(current, keys, repeats, slice(0, None), slice(None))
         return self.built[repeats]
 
-    def block(self, positions: Tensor, keys: Tensor, repeats: int, first: int = 0) -> Tensor:
-        """`[n, 1, repeats × t, span]`, to be added, for queries at `positions` `[n, t]` in the rows from `first` on."""
+    def block(self, current: Pass, keys: Tensor, repeats: int, which: slice, part: slice) -> Tensor:
+        """`[n, 1, repeats × t, span]`, to be added, for a `part` of the new tokens in some rows."""
+        positions, first = current.positions[which, part], which.start
         (n, length), span = positions.shape, keys.shape[2]
         rows, places = torch.arange(first, first + n, device=keys.device), torch.arange(span, device=keys.device)
         seen = self.rule(rows[:, None, None, None], 0, positions[:, None, :, None], places)
+        if (horizons := current.horizons(self.sliding)) is not None:
+            seen = seen | ((places > positions[:, None, :, None]) & (places <= horizons[which, None, part, None]))
         mask = keys.new_full((n, repeats, length, span), torch.finfo(keys.dtype).min).masked_fill_(seen, 0)
         return mask.view(n, 1, -1, span)
 
@@ -63,7 +69,8 @@ def _attend(
     # PyTorch's kernels have neither capped scores nor sinks, so the family's own formula does that work.
     own = slot_pass.usual != "sdpa" and (extra.get("softcap") is not None or extra.get("s_aux") is not None)
     fused = not own and _has_fused_kernel(query, value)
-    if fused and slot_pass.empty and attention_mask.rule is causal_mask_function:
+    causal = attention_mask.rule is causal_mask_function and slot_pass.horizons(attention_mask.sliding) is None
+    if fused and slot_pass.empty and causal:
         return _causal(query, key, value, scale).transpose(1, 2).contiguous(), None
 
     def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -81,12 +88,12 @@ def _attend(
     copies = 0 if fused else 2 * heads * width * span  # Without a fused kernel, keys and values are copied.
     count = max(1, SCORES // (columns * each + copies))
     if count >= n and columns == length:
-        return attend(query, keys, values, attention_mask.whole(slot_pass.positions, keys, repeats)).contiguous(), None
+        return attend(query, keys, values, attention_mask.whole(slot_pass, keys, repeats)).contiguous(), None
     output = value.new_empty(n, length, heads, value.shape[3])
     for first in range(0, n, count):
         for start in range(0, length, columns):
             rows, part = slice(first, first + count), slice(start, start + columns)
-            mask = attention_mask.block(slot_pass.positions[rows, part], keys, repeats, first)
+            mask = attention_mask.block(slot_pass, keys, repeats, rows, part)
             output[rows, part] = attend(query[rows, :, part], keys[rows], values[rows], mask)
             del mask  # before the next is made
     return output, None

@@ -40,12 +40,13 @@ def beam_search(policy: Policy, prompts: Rows, sampling: Sampling, stops: Stops,
         policy.device
     )
     hidden = policy(rows)
-    return Completions(
+    found = Completions(
         **vars(replace(rows, group_size=count)),
-        old_log_probs=policy.token_stats(rows, hidden).log_probs,
+        old_log_probs=torch.zeros_like(rows.mask, dtype=torch.float32),
         finished=torch.tensor([finished for _, finished in beams], device=policy.device),
         hidden=rows.spread(hidden),
     )
+    return replace(found, old_log_probs=policy.token_stats(found, hidden).log_probs)
 
 
 def _search(
@@ -54,12 +55,18 @@ def _search(
     inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
     if policy.has_encoder:
         inputs["decoder_input_ids"] = prompt.new_tensor([policy.decoder_prefix])
+    if has_pictures := policy.has_pictures(prompt):
+        from lit_rl.models.vision import with_pixels
+
+        inputs |= with_pixels(policy, prompt)
     start = len(policy.decoder_prefix) or len(prompt)
 
     def lengths(ids: Tensor) -> Tensor:
         return ids.new_full((len(ids),), ids.shape[1] - start)
 
     def restrict(ids: Tensor, logits: Tensor) -> Tensor:
+        if policy.banned:
+            logits = logits.index_fill(1, ids.new_tensor(policy.banned), -torch.inf).log_softmax(1)
         if ids.shape[1] - start < sampling.min_new_tokens:
             logits = logits.index_fill(1, ids.new_tensor(stops.ids), -torch.inf)
         size = sampling.no_repeat_ngram_size
@@ -69,7 +76,8 @@ def _search(
         found = torch.isin(ids[:, -1], ids.new_tensor(stops.ids))
         return found | stops.reached_string(ids[:, start:], lengths(ids), sampling.min_new_tokens)
 
-    width = len(prompt) if policy.has_encoder else piece_width(policy, sampling.num_beams, len(prompt), prefill_tokens)
+    whole = policy.has_encoder or has_pictures
+    width = len(prompt) if whole else piece_width(policy, sampling.num_beams, len(prompt), prefill_tokens)
     config = GenerationConfig(
         prefill_chunk_size=width if width < len(prompt) else None,
         num_beams=sampling.num_beams,

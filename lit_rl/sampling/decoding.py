@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from lit_rl.models.policy import Policy
 from lit_rl.sampling.footprint import batches
-from lit_rl.sampling.prefill import extend_in_pieces, piece_width
+from lit_rl.sampling.prefill import caches_pictures, extend_in_pieces, piece_width
 from lit_rl.types import Rows, Sequences
 
 
@@ -96,18 +96,18 @@ class CausalDecoding(Decoding):
     def _start(self, prompts: Rows) -> None:
         ids, mask, owner = prompts.distinct_prompts()
         width = piece_width(self.policy, len(ids), ids.shape[1], self.prefill_tokens)
-        hidden, self.cache = extend_in_pieces(self.policy, ids, mask, width)
+        hidden, self.cache, self.shifts = extend_in_pieces(self.policy, ids, mask, width)
         self.hidden, self.mask = hidden[owner], mask
         self._keep(owner)
         _make_room(self.cache)
 
     def _append(self, tokens: Tensor, live: Tensor) -> None:
         self.mask = torch.cat([self.mask, live], 1)  # A row that has ended may have no position left.
-        hidden, self.cache = self.policy.extend(tokens, self.mask, self.cache)
+        hidden, self.cache = self.policy.extend(tokens, self.mask, self.cache, shifts=self.shifts)
         self.hidden = hidden[:, -1]
 
     def _keep(self, rows: Tensor) -> None:
-        self.mask = self.mask[rows]
+        self.mask, self.shifts = self.mask[rows], None if self.shifts is None else self.shifts[rows]
         self.cache.reorder_cache(rows)
 
 
@@ -145,4 +145,5 @@ class EncoderDecoding(Decoding):
 
 def start_decoding(policy: Policy, prompts: Rows, rows: Tensor, prefill_tokens: int) -> Decoding:
     cached = EncoderDecoding if policy.has_encoder else CausalDecoding
-    return (cached if policy.shortcuts.cached_decoding else Decoding)(policy, prompts, rows, prefill_tokens)
+    safe = policy.shortcuts.cached_decoding and (not policy.has_pictures(prompts.prompt_ids) or caches_pictures(policy))
+    return (cached if safe else Decoding)(policy, prompts, rows, prefill_tokens)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_rl.internals import attention_of
 from lit_rl.models.policy import Policy
-from lit_rl.models.probe import fault
+from lit_rl.models.trials import fault
 from lit_rl.sampling.footprint import queries_at_once
 from lit_rl.types import Sequences
 
@@ -27,25 +27,37 @@ def piece_width(policy: Policy, rows: int, length: int, tokens: int) -> int:
     return length if whole or not policy.passes("long prompts in pieces", lambda x: _trial(policy, x)) else width
 
 
-def extend_in_pieces(policy: Policy, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Any]:
-    """The state after each of these prompts, which are padded on the left, and their cache."""
-    cache = None
+def extend_in_pieces(policy: Policy, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Any, Tensor | None]:
+    """The state after each of these prompts, which are padded on the left, their cache, and `extend`'s shifts."""
+    cache, shown = None, policy.shown(ids, mask)
+    width = ids.shape[1] if shown and shown.both_ways else width  # A picture's first tokens need its last.
     for end in reversed(range(ids.shape[1], 0, -width)):
-        hidden, cache = policy.extend(ids[:, max(end - width, 0) : end], mask[:, :end], cache)
-    return hidden[:, -1], cache
+        piece = slice(max(end - width, 0), end)
+        hidden, cache = policy.extend(ids[:, piece], mask[:, :end], cache, shown and shown[:, piece])
+    return hidden[:, -1], cache, shown.shifts[:, -1:].to(ids.device) if shown else None
+
+
+def caches_pictures(policy: Policy) -> bool:
+    return policy.passes_with_pictures("a cache for sampling", lambda rows: _decoded(policy, rows))
 
 
 def _trial(policy: Policy, rows: Sequences) -> Tensor:
     """The states of `rows` after prompts in pieces. A lost recurrent state may hardly show there, so it is compared."""
     ids, mask = rows.prompt_ids, rows.prompt_mask
-    (hidden, cache), (_, whole) = (extend_in_pieces(policy, ids, mask, width) for width in (2, ids.shape[1]))
+    (_, cache, _), (_, whole, _) = (extend_in_pieces(policy, ids, mask, width) for width in (2, ids.shape[1]))
     for ours, theirs in zip(_recurrent_states(cache), _recurrent_states(whole), strict=True):
         if fault(policy, ours.clone, theirs.clone):
             raise NotImplementedError("its recurrent state does not carry over from one piece to the next")
+    return _decoded(policy, rows, 2)
+
+
+def _decoded(policy: Policy, rows: Sequences, width: int | None = None) -> Tensor:
+    mask = rows.prompt_mask
+    hidden, cache, shifts = extend_in_pieces(policy, rows.prompt_ids, mask, width or mask.shape[1])
     states = [hidden]
     for column in rows.completion_ids.T[:-1]:
         mask = F.pad(mask, (0, 1), value=True)
-        hidden, cache = policy.extend(column[:, None], mask, cache)
+        hidden, cache = policy.extend(column[:, None], mask, cache, shifts=shifts)
         states.append(hidden[:, -1])
     return torch.stack(states, 1)[rows.mask]
 

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from lit_rl.models.kernels import fp32_linear, in_panels, suits_panels
 from lit_rl.models.load import is_adapted
 from lit_rl.models.policy import Policy
+from lit_rl.models.towers import tower_parts
 
 # The copies take at most this many bytes, or this share of a GPU. Layers that do not fit run as they are.
 ROOM, GPU_SHARE = 2**32, 1 / 4
@@ -38,10 +39,14 @@ class PreparedWeights:
         with policy.autocast():
             casts = torch.is_autocast_enabled(device.type)
             self.dtype = torch.get_autocast_dtype(device.type) if casts else torch.float32
+        self._banned = torch.tensor(policy.banned, device=device) if policy.banned else None
         if policy.sharded:  # A sharded layer has its weights only while it runs.
             return
+        # A vision part runs only once, and what it makes must not depend on who asked first.
+        tower = nn.ModuleList(part for part in tower_parts(policy.core).values() if isinstance(part, nn.Module))
         with torch.autocast(device.type, enabled=False):
-            done = self._adapters() if is_adapted(policy.model) else set()
+            done = set(tower.modules())
+            done |= self._adapters(done) if is_adapted(policy.model) else set()
             done |= set(policy.core.get_encoder().modules()) if policy.has_encoder else set()  # It runs only once.
             for layer in policy.core.modules():
                 if _is_dense(layer) and layer not in done:
@@ -49,9 +54,11 @@ class PreparedWeights:
 
     @property
     def head(self) -> Callable[[Tensor], Tensor]:
-        """From hidden states to fp32 logits."""
+        """From hidden states to fp32 logits, which are -inf for the policy's banned tokens."""
         forward = self.forwards.get(self.policy.core.get_output_embeddings())
-        return forward if forward and self.policy.shortcuts.linear_head else self.policy.head
+        head = forward if forward and self.policy.shortcuts.linear_head else self.policy.head
+        banned = self._banned
+        return head if banned is None else lambda hidden: head(hidden).index_fill_(1, banned, -torch.inf)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -88,13 +95,13 @@ class PreparedWeights:
         usual, kind = layer.forward, self.policy.device.type
         self.forwards[layer] = lambda x: forward(x) if torch.is_autocast_enabled(kind) else usual(x)
 
-    def _adapters(self) -> set[nn.Module]:
+    def _adapters(self, skipped: set[nn.Module]) -> set[nn.Module]:
         """Prepare each layer with one plain LoRA. Returns the layers inside them that need nothing more."""
         from peft.tuners.lora import LoraLayer, ParamWrapper
 
         done: set[nn.Module] = set()
         for layer in self.policy.core.modules():
-            if not isinstance(layer, LoraLayer) or "forward" in vars(layer):
+            if not isinstance(layer, LoraLayer) or "forward" in vars(layer) or layer in skipped:
                 continue
             if layer.merged or layer.disable_adapters or layer.lora_variant:
                 continue

@@ -143,7 +143,8 @@ class Sampler:
             return beams if session.states else replace(beams, hidden=None)
 
         size = min(self.slots or len(prompts), len(prompts))
-        in_slots = self._slot_decoding(size, tokens, session)
+        fixed = takes_slots(self.policy, self.policy.has_pictures(prompts.prompt_ids))
+        in_slots = self._slot_decoding(size, tokens, session) if fixed else None
         session.weights = session.weights or PreparedWeights(self.policy, self.prepared_bytes)
         responses, head = Responses(prompts, sampling, stops, seeds, guide, session.states), session.weights.head
         at_once = max(1, LOGITS // self.policy.shortcuts.logits)
@@ -171,11 +172,9 @@ class Sampler:
                     finish(start_decoding(self.policy, prompts, rows, tokens))
         return responses.completions()
 
-    def _slot_decoding(self, size: int, tokens: int, session: _Session) -> SlotDecoding | None:
-        """That of the last turn, or a new one. None if the model cannot decode in slots."""
+    def _slot_decoding(self, size: int, tokens: int, session: _Session) -> SlotDecoding:
+        """That of the last turn, or a new one."""
         policy, decoding = self.policy, session.decoding
-        if not takes_slots(policy):
-            return None
         if decoding is None or len(decoding.owners) < size:
             decoding = SlotDecoding(policy, size, bool(self.cuda_graphs) and replays(policy), tokens)
         session.decoding = decoding if session.turns else None

@@ -133,7 +133,7 @@ class SlotDecoding:
         holes, strays = (~wanted[: self.count]).nonzero()[:, 0], wanted[self.count :].nonzero()[:, 0] + self.count
         if len(holes):
             here, there = torch.cat([holes, strays]), torch.cat([strays, holes])
-            for tensor in (self.owners, self.episodes, self.slots.lengths, *self.slots.stores):
+            for tensor in (self.owners, self.episodes, *self.slots.contents):
                 tensor[here] = tensor[there]
         return torch.arange(self.count, device=wanted.device).index_copy(0, holes, strays)
 

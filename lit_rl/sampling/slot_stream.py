@@ -17,10 +17,12 @@ from lit_rl.sampling.footprint import LOGITS, PREFILL_TOKENS
 from lit_rl.sampling.graphs import replays
 from lit_rl.sampling.prepared import PreparedWeights
 from lit_rl.sampling.responses import Responses
+from lit_rl.sampling.settings import Sampling
 from lit_rl.sampling.slot_decoding import SlotDecoding
-from lit_rl.sampling.turn_stream import Ask, Sampled, Stream
+from lit_rl.sampling.slots import takes_slots
+from lit_rl.sampling.turn_stream import Ask, Sampled, Stream, turns_of
 from lit_rl.text.codec import Codec
-from lit_rl.types import Rows, padded
+from lit_rl.types import FIRST_PICTURE_ID, Completions, Rows, padded
 
 
 class Settings(Protocol):
@@ -34,6 +36,7 @@ class Settings(Protocol):
     prepared_bytes: int | None
 
     def shrink(self, rows: int) -> bool: ...
+    def sample(self, prompts: Rows, sampling: Sampling, seeds: Sequence[Sequence[int]]) -> Completions: ...
 
 
 @dataclass
@@ -78,6 +81,8 @@ class SlotStream(Stream):
         return []
 
     def _advance(self) -> list[tuple[Ask, Sampled]]:
+        if apart := self._outside_slots():
+            return apart
         batch = self._batch = self._batch or _Batch(self.sampler, self.episodes, self.states)
         if self._installed is None:
             self._installed = ExitStack()
@@ -89,6 +94,19 @@ class SlotStream(Stream):
             asks, self.waiting = self.waiting[:room], self.waiting[room:]
             batch.admit(asks)
         return batch.decode()
+
+    def _outside_slots(self) -> list[tuple[Ask, Sampled]]:
+        """The turns with pictures, if the model takes those in some other way than in slots."""
+        policy = self.sampler.policy
+        asks = [ask for ask in self.waiting if max(ask.ids) >= FIRST_PICTURE_ID] if policy.sight else []
+        if not asks or takes_slots(policy, pictures=True):
+            return []
+        self.rest()
+        asks = [ask for ask in asks if ask.sampling == asks[0].sampling]
+        self.waiting = [ask for ask in self.waiting if ask not in asks]
+        (ids, mask), limits = padded([ask.ids for ask in asks], "left"), torch.tensor([ask.limit for ask in asks])
+        rows = Rows(prompt_ids=ids, prompt_mask=mask, extras={"limits": limits}).to(policy.device)
+        return turns_of(asks, self.sampler.sample(rows, asks[0].sampling, [ask.seed for ask in asks]))
 
     def forget(self, episode: int) -> None:
         for seat in self._batch.seats if self._batch else ():
@@ -184,7 +202,7 @@ class _Batch:
     def _copy(self, here: Sequence[int], there: Sequence[int]) -> None:
         if here:
             to, source = self._tensor(here), self._tensor(there)
-            for tensor in (self.slots.lengths, *self.slots.stores):
+            for tensor in self.slots.contents:
                 tensor[to] = tensor[source]
 
     def _move(self, seats: Sequence[_Seat], first: int) -> None:

@@ -99,12 +99,15 @@ class BatchStream(Stream):
         rows = self.rows.select(torch.tensor(numbers, device=device))
         rows = replace(rows, prompt_ids=ids, prompt_mask=mask, group_size=rows.group_size if in_groups else 1)
         rows.extras |= {"episode": torch.tensor(numbers), "limits": torch.tensor([ask.limit for ask in asks])}
-        done = self.sample(rows.to(device), sampling, [ask.seed for ask in asks]).to(device)
-        sizes = done.mask.sum(1).tolist()
-        states = [None] * len(asks) if done.hidden is None else done.hidden[done.mask].split(sizes)
-        tokens = (row.tolist() for row in done.completion_ids[done.mask].cpu().split(sizes))
-        turns = map(Sampled, tokens, done.finished.tolist(), done.old_log_probs[done.mask].split(sizes), states)
-        return list(zip(asks, turns, strict=True))
+        return turns_of(asks, self.sample(rows.to(device), sampling, [ask.seed for ask in asks]).to(device))
+
+
+def turns_of(asks: Sequence[Ask], done: Completions) -> list[tuple[Ask, Sampled]]:
+    sizes = done.mask.sum(1).tolist()
+    states = [None] * len(asks) if done.hidden is None else done.hidden[done.mask].split(sizes)
+    tokens = (row.tolist() for row in done.completion_ids[done.mask].cpu().split(sizes))
+    turns = map(Sampled, tokens, done.finished.tolist(), done.old_log_probs[done.mask].split(sizes), states)
+    return list(zip(asks, turns, strict=True))
 
 
 def only_calls_the_sampler(sample: F) -> F:

@@ -64,9 +64,9 @@ class Processing:
         """All that decides a picture's tokens and pixels, as JSON values."""
         return json.loads(self.processor.to_json_string())
 
-    def inputs(self, picture: Picture) -> dict[str, Any]:
-        """The processor's tensors for a batch of this picture alone. Its `input_ids` have the real image token."""
-        return dict(self._call([picture], self.marker, return_tensors="pt"))
+    def inputs(self, *pictures: Picture) -> dict[str, Any]:
+        """The processor's tensors for one row of these pictures alone. Its `input_ids` have the real image token."""
+        return dict(self._call(pictures, self.marker * len(pictures), return_tensors="pt"))
 
     def tagged(self, text: str, pictures: Sequence[Picture]) -> str:
         """A rendered chat with the tag of each picture in the place of its marker."""
