@@ -74,6 +74,7 @@ def tiny_hub(saved):
         "HuggingFaceTB/SmolLM2-135M-Instruct": "chat",
         "cross-encoder/nli-MiniLM2-L6-H768": "nli",
         "google/flan-t5-small": "t5",
+        "google/flan-t5-base": "t5",
     }.items():
         os.makedirs(os.path.dirname(name), exist_ok=True)
         os.symlink(saved(family), name)

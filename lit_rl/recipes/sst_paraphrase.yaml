@@ -1,43 +1,36 @@
-# Paraphrase SST sentences for data augmentation, with REINFORCE on an encoder-decoder model.
+# Paraphrase SST sentences for data augmentation: sample several, and keep those that pass every check.
 model:
-  class_path: REINFORCE
+  class_path: RLOO
   init_args:
-    policy: google/flan-t5-small  # published: facebook/bart-base, with prompt_template "{prompt}"
+    policy: google/flan-t5-base
     freeze_encoder: true
     reward:
-      - class_path: EmbeddingSimilarity
-      - class_path: Coverage
-        init_args: {weight: 0.7}
-      - class_path: LabelConsistency
-        init_args: {weight: 0.8}
-      - class_path: CopyPenalty
-        init_args: {weight: 1.3}
-      - class_path: Entailment  # a copy earns all of this, so CopyPenalty must outweigh it
-        init_args: {weight: 0.8}
-      - class_path: NgramOverlap  # without it the best reply is barely not a copy, and the greedy one often is
-        init_args: {weight: -0.35}
-    sampling:
-      max_new_tokens: 64
-      min_new_tokens: 3
-      max_length_ratio: 1.3
-      no_repeat_ngram_size: 3
-      temperature: 0.7
-      top_k: 200
-    eval_sampling:
-      temperature: 0
-    group_size: 4
-    lr: 4.0e-4
-    scheduler: cosine
+      - class_path: Product  # in a sum, a copy or a stutter can buy its failure back
+        init_args:
+          name: paraphrase
+          factors:
+            - class_path: NoCopy
+            - class_path: NoRepeats
+            - class_path: Pattern  # T5 writes <unk> for a character that it lacks, which would count as a new word
+              init_args: {pattern: "^(?!.*<unk>)", name: no_unknown}
+            - class_path: Entailment  # last, so that it reads only what has passed the rules
+    sampling:  # Validation and predict sample too, because the likeliest single reply is often a copy.
+      max_new_tokens: 48
+      max_length_ratio: 1.1
+      temperature: 0.85
+      top_k: 50
+    group_size: 8
+    lr: 3.0e-4
+    warmup_steps: 4
     kl_coef: 0.01
-    kl_estimator: k1
 data:
   class_path: SSTDataModule
   init_args:
-    prompt_template: "Paraphrase this sentence: {prompt}"
+    prompt_template: "{prompt}\nWrite a sentence that has the same meaning."
     min_words: 6
-    max_prompt_length: 40
+    max_prompt_length: 44
     truncation_side: null  # leave longer sentences out, rather than rewrite half of one
-    batch_size: 8
+    batch_size: 4
 trainer:
   default_root_dir: runs/sst_paraphrase
   max_steps: 80

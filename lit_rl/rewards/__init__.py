@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from lit_rl.rewards.comparing import CopyPenalty as CopyPenalty
     from lit_rl.rewards.comparing import EditDistance as EditDistance
     from lit_rl.rewards.comparing import NgramOverlap as NgramOverlap
+    from lit_rl.rewards.comparing import NoCopy as NoCopy
+    from lit_rl.rewards.comparing import NoRepeats as NoRepeats
     from lit_rl.rewards.embeddings import Coverage as Coverage
     from lit_rl.rewards.embeddings import EmbeddingSimilarity as EmbeddingSimilarity
     from lit_rl.rewards.judges.judge import Judge as Judge
+    from lit_rl.rewards.product import Product as Product
     from lit_rl.rewards.rules import Constant as Constant
     from lit_rl.rewards.rules import FinalAnswer as FinalAnswer
     from lit_rl.rewards.rules import Length as Length

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -91,7 +91,7 @@ class Reward:
 
     def to(self, device: torch.device) -> None:
         """Move any models that this reward holds as attributes, and keep them in eval mode."""
-        for value in vars(self).values():
+        for value in held_by(self):
             if isinstance(value, torch.nn.Module):
                 value.to(device).eval()
             elif isinstance(value, Reward):
@@ -100,6 +100,12 @@ class Reward:
 
 # The list comes first, or the command line cannot save a config that holds one.
 Rewards = list[Reward | RewardFunction] | Reward | RewardFunction
+
+
+def held_by(reward: Reward) -> Iterator[Any]:
+    """Its attributes, and the rewards in those that are dicts, such as a product's factors."""
+    for value in vars(reward).values():
+        yield from (x for x in value.values() if isinstance(x, Reward)) if isinstance(value, dict) else [value]
 
 
 def forwards(reward: Any) -> bool:

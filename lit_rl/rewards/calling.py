@@ -127,7 +127,8 @@ class Call:
             key: list(values) if key == "environments" else [copy.deepcopy(value) for value in values]
             for key, values in accepted(function_of(self.reward), self.inputs).items()
         }
-        self._extras = Extras(len(self.origins), self.progress, CallInfo(self.circumstances, tuple(self._errors)))
+        info = CallInfo(self.circumstances, tuple(self._errors), self.origins)
+        self._extras = Extras(len(self.origins), self.progress, info)
         result = self.reward(**self._extras.keywords_for(function_of(self.reward)) | arguments)
         return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
 

@@ -141,7 +141,7 @@ class Entailment(Comparison):
     """The probability that each of the two texts follows from the other, in whichever direction it is lower.
 
     A response that drops a clause no longer implies the original, and one that adds a claim is not implied by it.
-    A cosine notices neither. A plain copy scores highest, so use this beside `CopyPenalty`.
+    A cosine notices neither. A plain copy scores highest, so multiply this by `NoCopy`.
 
     Args:
         model: A classifier for natural language inference: a hub name, a folder or a transformers model.

@@ -1,7 +1,9 @@
 """Rewards that compare a response's wording with another text, once both have the same case and spacing."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
 from typing import Any, Literal
 
@@ -105,3 +107,37 @@ class CopyPenalty(Comparison):
 
     def compare(self, responses: list[str], originals: list[str]) -> list[float]:
         return [-float(is_copy(a, b)) for a, b in zip(responses, originals, strict=True)]
+
+
+class NoCopy(Comparison):
+    """0 for what `CopyPenalty` calls a copy, and 1 otherwise. It is the same rule as a factor of a `Product`."""
+
+    name = "no_copy"
+
+    def compare(self, responses: list[str], originals: list[str]) -> list[float]:
+        return [float(not is_copy(a, b)) for a, b in zip(responses, originals, strict=True)]
+
+
+class NoRepeats(Comparison):
+    """0 if the response repeats a word, or a pair of words, more often than the original does, and 1 otherwise.
+
+    It is meant for single sentences, since any longer text has good reason to repeat words.
+
+    Args:
+        min_letters: A shorter word, such as "the", may come again, though not twice in a row.
+    """
+
+    name = "no_repeats"
+
+    def __init__(self, min_letters: int = 4, **kwargs: Any) -> None:
+        require_at_least(1, min_letters=min_letters)
+        super().__init__(**kwargs)
+        self.min_letters = min_letters
+
+    def compare(self, responses: list[str], originals: list[str]) -> list[float]:
+        return [float(self._repeats(a) <= self._repeats(b)) for a, b in zip(responses, originals, strict=True)]
+
+    def _repeats(self, text: str) -> Counter[str | tuple[str, str]]:
+        words = re.findall(r"\w+", text)
+        said: list[str | tuple[str, str]] = [*pairwise(words), *(w for w in words if len(w) >= self.min_letters)]
+        return Counter(said) - Counter(set(said)) + Counter(a for a, b in pairwise(words) if a == b)

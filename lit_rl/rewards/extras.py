@@ -29,10 +29,11 @@ class Circumstances:
 
 @dataclass(frozen=True)
 class CallInfo:
-    """Goes only to a function that names `call_info`: each response's circumstances, and why earlier tries failed."""
+    """Goes only to a function that names `call_info`: why earlier tries failed, and where each response is from."""
 
     circumstances: Sequence[Circumstances] = ()
     errors: Sequence[Exception] = ()
+    origins: Sequence[str] = ()
 
 
 class Extras:

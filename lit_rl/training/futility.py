@@ -83,9 +83,11 @@ class Futility(Callback):
 
     def _check_skips(self, samples: list[Sample]) -> None:
         for name in [name for name, part in self.reward.parts.items() if part.weight]:
-            causes = [cause for sample in samples for cause in _skips(sample, name)[:1]]
-            if 2 * len(causes) > len(samples):
-                self._skipping.setdefault(name, []).append(causes[0])
+            skips = [skip for sample in samples for skip in _skips(sample, name)[:1]]
+            failing = {part for part, _ in skips}  # A product gives only some of the samples to its later factors.
+            asked = sum(not failing.isdisjoint(sample.get("figures", ())) for sample in samples)
+            if 2 * len(skips) > (len(samples) if name in failing else asked):
+                self._skipping.setdefault(name, []).append(skips[0][1])
                 self._allow_skips(name, FAILING_STEPS)
             else:
                 self._skipping.pop(name, None)
@@ -150,10 +152,13 @@ def check_ranks(reward: WeightedSum, group_size: int) -> None:
     )
 
 
-def _skips(sample: Sample, name: str) -> list[str]:
-    """Why this reward, or one inside it, failed on the sample."""
-    figures = sample.get("figures", {})
-    return [cause for key, cause in figures.items() if key.startswith(f"{name}/") and key.endswith(f"/{SKIPPED}")]
+def _skips(sample: Sample, name: str) -> list[tuple[str, str]]:
+    """This reward, or each one inside it, if it failed on the sample, and why."""
+    return [
+        (key.removesuffix(f"/{SKIPPED}"), cause)
+        for key, cause in sample.get("figures", {}).items()
+        if key.startswith(f"{name}/") and key.endswith(f"/{SKIPPED}")
+    ]
 
 
 def _check_gradients(skips: list[bool]) -> None:

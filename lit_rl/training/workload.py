@@ -11,7 +11,7 @@ from torch import nn
 from lit_rl.models.network import Network
 from lit_rl.models.policy import Policy
 from lit_rl.models.reference import Reference
-from lit_rl.rewards.base import Reward
+from lit_rl.rewards.base import Reward, held_by
 from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.training.anatomy import Anatomy, weigh
 from lit_rl.training.memory import Devices, Run, Sequences
@@ -138,7 +138,7 @@ def _packs(network: Network) -> bool:
 
 
 def _models_of(reward: Reward) -> Iterator[tuple[Anatomy, int]]:
-    for value in vars(reward).values():
+    for value in held_by(reward):
         model = value.core if isinstance(value, Network) else value
         if isinstance(model, Reward):
             yield from _models_of(model)

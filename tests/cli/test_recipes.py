@@ -60,7 +60,7 @@ def test_two_steps(cli, tiny_hub, chain, precision):
         if name == "calculator":
             flags += ["--model.sampling.max_new_tokens=8", "--data.problems=4", "--data.validation_problems=2"]
         if name == "sst_paraphrase":  # The tiny tokenizer spends a token on each letter.
-            flags += ["--data.max_prompt_length=64"]
+            flags += ["--data.max_prompt_length=96"]
         cli("fit", "--config", name, f"--trainer.precision={precision}", *flags)
         *_, step, validation = read_metrics(Path("runs", name, "metrics.csv"))
         assert step["step"] == validation["step"] == 2
