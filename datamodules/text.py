@@ -11,19 +11,21 @@ import torch
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.datamodules.reading import layouts
+from lit_rl.datamodules.reading.media import Images, image_columns, within_memory
 from lit_rl.datamodules.reading.sources import is_on_disk, read_source, reusable, tidy
 from lit_rl.datamodules.serving.content import content_of
 from lit_rl.datamodules.serving.mixing import Mixture, from_source, sources_to_mix
-from lit_rl.datamodules.serving.preparing import Examples, announce, choose, naming, prepare
+from lit_rl.datamodules.serving.preparing import Examples, announce, choose, prepare
 from lit_rl.datamodules.serving.server import Serving
 from lit_rl.datamodules.serving.store import Split, Summary
 from lit_rl.datamodules.serving.streams import Stream, is_stream
 from lit_rl.datamodules.serving.views import Tokenising
-from lit_rl.errors import UsageError, require, require_at_least, require_choice
+from lit_rl.errors import UsageError, naming, require, require_at_least, require_choice
 from lit_rl.misnamed import refuse_unknown
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.text.framing import BARE, Framing, check_template
+from lit_rl.text.media import MAX_PIXELS, NEEDS_CHAT
 from lit_rl.text.turns import ThinkingIsOff
 from lit_rl.training.needs import Findings, Needs, PolicyNeeds, ScorerNeeds
 from lit_rl.types import Example
@@ -60,6 +62,8 @@ class TextDataModule(Serving):
         max_validation_rows: Likewise, for each validation and test source.
         shuffle: Whether each epoch takes the training rows in a new order.
         seed: Decides that order, the subsets and the held-out rows.
+        max_image_pixels: An image with more pixels than this is refused.
+        fetch_images: Whether to download images that are given as web addresses.
         encoding: Of text files.
         delimiter: Of tables; by default a tab for `.tsv`, and otherwise taken from the header line.
     """
@@ -94,13 +98,17 @@ class TextDataModule(Serving):
         max_validation_rows: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        max_image_pixels: int = MAX_PIXELS,
+        fetch_images: bool = False,
         encoding: str = "utf-8",
         delimiter: str | None = None,
         **unknown: Any,
     ) -> None:
         refuse_unknown(type(self), unknown)
         super().__init__(batch_size, shuffle, seed)
-        require_at_least(1, batch_size=batch_size, max_prompt_length=max_prompt_length)
+        require_at_least(
+            1, batch_size=batch_size, max_prompt_length=max_prompt_length, max_image_pixels=max_image_pixels
+        )
         require_at_least(1, max_train_rows=max_train_rows, max_validation_rows=max_validation_rows)
         require_at_least(2, max_length=max_length)
         require_choice("truncation_side", truncation_side, ("left", "right", None))
@@ -120,11 +128,12 @@ class TextDataModule(Serving):
         self.scorer, self.validation_fraction = WeightedSum(scorer), validation_fraction
         self.max_rows = {"train": max_train_rows, "validation": max_validation_rows, "test": max_validation_rows}
         self.encoding, self.delimiter = encoding, delimiter
+        self.images = Images(max_image_pixels, fetch_images)
         self._bare_prompts, self._needs_prompts = True, True
         self._framing = self._overridden(Framing())
         self._joins_turns = False  # whether a reply's tokens follow its prompt's directly
         self._instructions_are_chats = False
-        self._forms: set[str] = set()  # of the rows read so far that have a prompt: "chat", "instruction" or "plain"
+        self._forms: set[str] = set()  # of the prompts read so far: "chat", "instruction", "plain", "images"
 
     def example(self, row: Any) -> Example | None:
         """Map one source row to an `Example`, or to None to leave it out. Do not change the row."""
@@ -142,10 +151,10 @@ class TextDataModule(Serving):
         """Every example of a source, with the place that it came from."""
         known = (*layouts.COLUMNS, *self.task_columns, *self.optional_columns)
         sources_differ = isinstance(self.sources.get(split), Mapping) or bool(self._mixed())
-        for origin, row in read_source(source, split, self.encoding, self.delimiter):
+        for origin, row in read_source(source, split, self.encoding, self.delimiter, image_columns(self.columns)):
             with naming(origin):
                 row = tidy(row, self.columns, known, sources_differ)
-                example = None if row is None else self._example_of(row)
+                example = None if row is None else self.images.example_of(row, origin, self._example_of)
                 if example is None:
                     continue
                 example = self._framed(row, example)
@@ -153,6 +162,9 @@ class TextDataModule(Serving):
 
     def _framed(self, row: Any, example: Example) -> Example:
         is_document = example.context == [""] and example.reply is not None
+        if example.pictures:
+            require(self.as_chat is not False and self.prompt_template is None, NEEDS_CHAT)
+            self._forms.add("images")
         if self._framing.makes_chats:
             return example if is_document and not self.as_chat else self._framing.apply(example)
         is_instruction = layouts.is_alpaca(row, example)
@@ -251,10 +263,14 @@ class TextDataModule(Serving):
         self._instructions_are_chats = bool(tokenizer.chat_template) and may_chat and is_bare
         try:
             splits = {wanted[0]: self._prepare_split(needs, wanted[0], device)}
-            if self._forms == {"instruction"} and is_bare and self._joins_turns:
+            if "images" in self._forms and self._forms - {"images", "chat"} and wanted[0] == "train":
+                self._framing = replace(self._framing, as_chat=True)  # Rows without images are framed as those with.
+            elif self._forms == {"instruction"} and is_bare and self._joins_turns:
                 self._framing = replace(self._framing, prompt_template=BARE + layouts.SEPARATOR)
             else:
-                if self._forms == {"chat"} and may_chat and wanted[0] == "train":  # This changes none of those rows.
+                if (
+                    self._forms - {"images"} == {"chat"} and may_chat and wanted[0] == "train"
+                ):  # This changes none of those rows.
                     self._framing = replace(self._framing, as_chat=True)
                     needs = self._with_framing(needs)
                 self.splits = splits | {split: self._prepare_split(needs, split, device) for split in wanted[1:]}
@@ -290,7 +306,7 @@ class TextDataModule(Serving):
             if training and is_stream(source) and not (self._holds_out or self.max_rows["train"]):
                 prepared[name] = Stream(examples, partial(make, may_cache=False), source).or_whole()
             else:
-                prepared[name] = make(examples, may_cache=is_on_disk(source))
+                prepared[name] = make(partial(within_memory, examples), may_cache=is_on_disk(source))
             announce(f"{split} {name}".strip(), prepared[name].summary, not self.trainer or self.trainer.is_global_zero)
         return {"": Mixture(prepared, self.weights)} if training and self._mixed() else prepared
 

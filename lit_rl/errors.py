@@ -1,6 +1,7 @@
 """Errors whose message says what to change. The command line prints them without a traceback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 __all__ = ["EngineError", "RewardError", "UsageError"]
 
@@ -15,6 +16,15 @@ class RewardError(UsageError):
 
 class EngineError(UsageError):
     """An engine's server cannot be used, even after retries."""
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    """Put the row's place in front of an error about it."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
 
 
 def require(condition: object, message: str) -> None:

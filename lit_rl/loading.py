@@ -41,7 +41,13 @@ def load(path: str | os.PathLike, **overrides: Any) -> Any:
     if HEADS_FILE in manifest["files"]:
         require((found / HEADS_FILE).exists(), f"The export {found} lacks {HEADS_FILE}. Copy all of it again.")
     arguments = accepted_arguments(cls, manifest)
-    for spent in ("tokenizer", "lora", "trust_remote_code", *([] if manifest["adapter"] else ["quantize"])):
+    for spent in (
+        "tokenizer",
+        "processor",
+        "lora",
+        "trust_remote_code",
+        *([] if manifest["adapter"] else ["quantize"]),
+    ):
         arguments.pop(spent, None)
     arguments[cls.network_argument] = found
     module = cls(**arguments | overrides)

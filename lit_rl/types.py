@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_rl.text.example import Example, Prompt
-from lit_rl.text.messages import FIRST_PICTURE_ID as FIRST_PICTURE_ID
+from lit_rl.text.media import FIRST_PICTURE_ID as FIRST_PICTURE_ID
 
 if TYPE_CHECKING:
     from lit_rl.text.pictures import Picture
@@ -34,6 +34,15 @@ def padded(rows: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, 
     ids = torch.zeros(mask.shape, dtype=torch.long)
     ids[mask] = torch.tensor([token for row in rows for token in row], dtype=torch.long)
     return ids, mask
+
+
+def pictures_of(*ids: Tensor) -> "list[tuple[Picture, ...]] | None":
+    """`Rows.pictures` for the rows of these matrices, which should still be on the CPU."""
+    if not any(part.numel() and part.max() >= FIRST_PICTURE_ID for part in ids):
+        return None
+    from lit_rl.text.pictures import pictures_among
+
+    return [pictures_among(row.unique_consecutive().tolist()) for row in torch.cat(ids, 1)]
 
 
 @dataclass(kw_only=True)

@@ -168,7 +168,12 @@ def _turns(value: Any, name: str) -> list[Any]:
     value = decoded(value, f"{name} must be a list of turns, but")
     value = [value] if isinstance(value, Mapping) else value
     require(isinstance(value, list | tuple) and value, f"{name} must be a list of turns, in JSON if in a table.")
-    return list(value) if all(isinstance(turn, str) for turn in value) else read_messages(value, name)
+    return list(value) if all(isinstance(turn, str) for turn in value) else read_messages(value, name, _later)
+
+
+def _later(image: Any) -> Any:
+    """The data module reads a message's images, since it knows the file's folder and the limits."""
+    return image
 
 
 def _exchange(prompt: list[Any], reply: str | list[Any], name: str) -> Example:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 from lit_rl.datamodules.reading.files import is_data, read_file
 from lit_rl.datamodules.reading.good_or_bad import CLASS, GOOD, as_verdict
 from lit_rl.datamodules.reading.tables import Located
+from lit_rl.datamodules.reading.undecoded import undecoded
 from lit_rl.errors import UsageError, require
 from lit_rl.rewards.combined import STANDARD_INPUTS
-from lit_rl.text.media import MEDIA_COLUMNS, refuse_media
+from lit_rl.text.media import IMAGE_COLUMNS, MEDIA_COLUMNS, refuse_media
 
 _HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?::([\w.-]+)(?=:))?(?::([\w.+%\[\]:-]+))?")
 _INDEX_COLUMNS = ("unnamed: 0", "__index_level_0__")
@@ -36,10 +37,15 @@ def is_on_disk(source: Any) -> bool:
     return all(isinstance(part, str | os.PathLike) or hasattr(part, "features") for part in parts)
 
 
-def read_source(source: Any, split: str, encoding: str, delimiter: str | None) -> Located:
-    """Every row, with each column spelt as it was in the first row that had it."""
+def read_source(
+    source: Any, split: str, encoding: str, delimiter: str | None, encoded: Collection[str] = ()
+) -> Located:
+    """Every row, with each column spelt as it was in the first row that had it.
+
+    In the columns named in `encoded`, a data set's images stay the bytes or paths that it stores.
+    """
     spellings: dict[str, str] = {}
-    for origin, row in _rows(source, split, encoding, delimiter):
+    for origin, row in _rows(source, split, encoding, delimiter, encoded):
         if not isinstance(row, Mapping):
             yield origin, _listed(row)
             continue
@@ -59,25 +65,25 @@ def _listed(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OU" else value
 
 
-def _rows(source: Any, split: str, encoding: str, delimiter: str | None) -> Located:
+def _rows(source: Any, split: str, encoding: str, delimiter: str | None, encoded: Collection[str]) -> Located:
     if isinstance(source, Mapping):  # such as a DatasetDict
         require(
             split in source,
             f"`{split}` is a dict with the keys {', '.join(map(str, source)):.200}. If those are splits, give one "
             "of them. If they are columns, give a list of rows, or datasets.Dataset.from_dict(...).",
         )
-        yield from _rows(source[split], split, encoding, delimiter)
+        yield from _rows(source[split], split, encoding, delimiter, encoded)
     elif isinstance(source, str | os.PathLike):
         files = _files(os.fspath(source), split)
         for path in files:
             yield from read_file(path, split, encoding, delimiter)
         if not files:
-            yield from _numbered(_dataset(os.fspath(source), split), f"{source},")
+            yield from _numbered(undecoded(_dataset(os.fspath(source), split), encoded), f"{source},")
     elif _is_paths(source):
         for part in source:
-            yield from _rows(part, split, encoding, delimiter)
+            yield from _rows(part, split, encoding, delimiter, encoded)
     else:
-        yield from _numbered(_in_memory(source, split), split)
+        yield from _numbered(_in_memory(undecoded(source, encoded), split), split)
 
 
 def _numbered(rows: Iterable[Any], name: str) -> Located:
@@ -195,7 +201,7 @@ def tidy(row: Any, renames: Mapping[str, str], known: Iterable[str], sources_dif
     if all(value is None for value in cells.values()):
         return None
     lowered = {key.lower(): value for key, value in cells.items()}
-    ours = {*known, *renames}
+    ours = {*known, *renames, *IMAGE_COLUMNS}
     renames = {name: theirs for name, theirs in renames.items() if theirs.lower() in lowered or not sources_differ}
     tidied = {key.lower() if key.lower() in ours else key: value for key, value in cells.items()}
     for name, theirs in renames.items():
@@ -209,7 +215,8 @@ def tidy(row: Any, renames: Mapping[str, str], known: Iterable[str], sources_dif
         tidied["label"] = as_verdict(tidied[GOOD])
     # A column that has been given a new role gives up its old one.
     spent = {theirs.lower() for theirs in renames.values()} & {*known, *STANDARD_INPUTS, *MEDIA_COLUMNS}
+    spent |= {renames[name].lower() for name in IMAGE_COLUMNS if name in renames}
     spent -= {*renames, "reward", *(["label"] if GOOD in renames or CLASS not in renames else [])}
     tidied = {key: value for key, value in tidied.items() if key.lower() not in spent}
-    refuse_media(tidied, ", as in columns={{'unseen': {name!r}}}, which rewards still receive")
+    refuse_media(tidied, renames=True)
     return tidied

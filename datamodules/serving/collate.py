@@ -14,6 +14,7 @@ def collate(records: Sequence[Record], index: Sequence[int], columns: Collection
     texts = [record for record in records if "texts" in record]
     choices = [
         {"ids": r["sample_ids"], "completions": r["choices"], "masks": [[True] * len(c) for c in r["choices"]]}
+        | {"pictures": r.get("pictures", ())}
         for r in records
         if "choices" in r
     ]
@@ -28,11 +29,17 @@ def _flat(records: Sequence[Record], key: str) -> list:
     return [item for record in records for item in record[key]]
 
 
+def _pictures(records: Sequence[Record]) -> list[tuple] | None:
+    rows = [tuple(record.get("pictures", ())) for record in records]
+    return rows if any(rows) else None
+
+
 def _prompts(records: Sequence[Record], index: Sequence[int], columns: Collection[str]) -> Prompts:
     ids, mask = padded([record["sample_ids"] for record in records], "left")
     return Prompts(
         prompt_ids=ids,
         prompt_mask=mask,
+        pictures=_pictures(records),
         prompts=[record["prompt"] for record in records],
         columns=[dict.fromkeys(columns) | record["columns"] for record in records],
         origins=[record["origin"] for record in records],
@@ -48,6 +55,7 @@ def _sequences(records: Sequence[Record]) -> Sequences:
     return Sequences(
         prompt_ids=ids,
         prompt_mask=mask,
+        pictures=_pictures([record for record in records for _ in record["completions"]]),
         completion_ids=padded(completions)[0],
         sequence=padded(numbers)[0] if numbers else None,
         mask=padded(_flat(records, "masks"))[0].bool(),
@@ -61,6 +69,7 @@ def _texts(records: Sequence[Record]) -> Texts:
     return Texts(
         prompt_ids=ids,
         prompt_mask=mask,
+        pictures=_pictures([record for record in records for _ in record["texts"]]),
         prompts=[record["prompt"] for record in records for _ in record["texts"]],
         origins=[record["origin"] for record in records for _ in record["texts"]],
         replies=_flat(records, "replies"),

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import xxhash
 
+from lit_rl.text.media import is_picture
 from lit_rl.types import Example
 
 _PLAIN = (str, int, type(None), Number, bytes, date, time, timedelta, UUID, PurePath, Enum, range, np.generic)
@@ -42,7 +43,7 @@ def _stable(value: Any, seen: Seen) -> Any:
         return {_stable(key, seen): _stable(item, seen) for key, item in value.items()}
     if kind in (list, tuple):
         return kind([_stable(item, seen) for item in value])
-    if isinstance(value, _PLAIN):
+    if isinstance(value, _PLAIN) or is_picture(value):  # A picture shows the hash of its bytes.
         return value
     if isinstance(value, Example):
         value = copy.copy(value)

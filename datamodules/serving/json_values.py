@@ -31,6 +31,10 @@ _TYPES: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "decimal.Decimal": (str, Decimal),
     "uuid.UUID": (str, UUID),
     "pandas.Timestamp": (str, lambda value: import_module("pandas").Timestamp(value)),
+    "lit_rl.Picture": (
+        lambda value: [value.id, pack(value.stored)],
+        lambda value: import_module("lit_rl.text.pictures").Picture(*value),
+    ),
 }
 
 

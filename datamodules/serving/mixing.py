@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from lit_rl.datamodules.reading.good_or_bad import check_labels
-from lit_rl.datamodules.serving.preparing import Examples, naming
+from lit_rl.datamodules.serving.preparing import Examples
 from lit_rl.datamodules.serving.store import UNKNOWN, Split, Summary
 from lit_rl.datamodules.serving.views import Record
-from lit_rl.errors import require
+from lit_rl.errors import naming, require
 from lit_rl.training.metrics import SOURCE
 from lit_rl.types import Example
 

@@ -3,10 +3,10 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+import transformers
 import xxhash
 from tqdm.auto import tqdm
 
@@ -16,23 +16,15 @@ from lit_rl.datamodules.serving.content import content_of
 from lit_rl.datamodules.serving.scoring import score_examples, tokenizer_digest
 from lit_rl.datamodules.serving.store import Split, Summary, stored
 from lit_rl.datamodules.serving.views import Record, Skip, Tokenising
-from lit_rl.errors import UsageError, require
+from lit_rl.errors import naming, require
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.types import Example
 
 # Below this many rows, tokenising again is quicker than a cache is worth.
 CACHE_FROM = 20_000
+PICTURE_WORK = 40  # Checking a picture takes about as long as tokenising this many rows.
 FEW = 16  # So few rows that had to be cut say nothing about the data as a whole.
 Examples = Callable[[], Iterable[tuple[str, Example]]]
-
-
-@contextmanager
-def naming(origin: str) -> Iterator[None]:
-    """Put the row's place in front of an error about it."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
 
 
 def choose(keys: Iterable[str], fraction: float, held_out: bool, limit: int | None, seed: int) -> np.ndarray:
@@ -48,15 +40,18 @@ def choose(keys: Iterable[str], fraction: float, held_out: bool, limit: int | No
 
 
 def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may_cache: bool) -> Split:
-    content, places, count = xxhash.xxh3_128(), xxhash.xxh3_128(), 0
+    content, places, count, work, has_pictures = xxhash.xxh3_128(), xxhash.xxh3_128(), 0, 0, False
     kept: list[tuple[str, Example]] | None = []
     for origin, example in tqdm(examples(), "Reading", delay=2, unit=" rows"):
         content.update(content_of(example).encode())
         places.update(repr(origin).encode())
-        count += 1
+        for picture in (pictures := example.pictures):
+            places.update(ascii(picture.path).encode())  # Records name the files.
+        count, work = count + 1, work + 1 + PICTURE_WORK * len(pictures)
+        has_pictures |= bool(pictures)
         if kept is not None:
             kept.append((origin, example))
-            kept = None if may_cache and count >= CACHE_FROM else kept
+            kept = None if may_cache and work >= CACHE_FROM else kept
     if kept is not None:
         examples = kept.__iter__
     scores = score_examples(scorer, examples, count, content.hexdigest()) if scorer else None
@@ -78,6 +73,7 @@ def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may
                 summary.lost += not (unscored or too_long or (imitates and is_marked_bad(example)))
                 continue
             record["origin"] = origin
+            record |= {"pictures": example.pictures} if has_pictures else {}
             summary.add(record)
             summary.overlong += tokenising.training and record["cut"] and not has_limit
             if imitates and tokenising.training and (kind := kind_of_label(example)):
@@ -92,6 +88,8 @@ def prepare(examples: Examples, tokenising: Tokenising, scorer: WeightedSum, may
         return Split(list(records(summary)), summary, content.hexdigest())
     settings = __version__, tokenising.settings(), tokenizer_digest(tokenising.tokenizer)
     places.update(repr((content.hexdigest(), settings)).encode())
+    if has_pictures and (processing := tokenising.processing):
+        places.update(repr((processing.described(), transformers.__version__)).encode())
     places.update(b"" if scores is None else scores.tobytes())
     return Split(*stored(f"records-{places.hexdigest()}", records), content.hexdigest())
 

@@ -69,7 +69,8 @@ def _own_code() -> str:
 
 def _describe(value: Any) -> Any:
     if isinstance(value, Scorer):
-        return _model_digest(value.core), repr(value.reading), _describe(value.tokenizer)
+        sight = [value.processing.described()] if value.processing else []
+        return _model_digest(value.core), repr(value.reading), _describe(value.tokenizer), *sight
     if isinstance(value, transformers.PreTrainedTokenizerBase):
         return tokenizer_digest(value), value.model_max_length
     return _model_digest(value) if isinstance(value, torch.nn.Module) else pack(value)

@@ -7,6 +7,7 @@ import os
 import tempfile
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,12 @@ class Summary:
     longest_prompt: int = 0  # in tokens, of those that are sampled from
     longest_row: int = 0
     longest_reply: int = 0
+    image_bytes: int = 0  # of the pictures that are held in memory
 
     def add(self, record: Record) -> None:
         self.rows += 1
         self.cut += record["cut"]
+        self.image_bytes += sum(len(picture.stored) for picture in record.get("pictures", ()) if not picture.path)
         self.longest_prompt = max(self.longest_prompt, len(record.get("sample_ids", ())))
         for part in (*record.get("earlier", ()), record):
             reply = max(map(len, part.get("completions") or part.get("texts") or [()]))
@@ -129,13 +132,25 @@ class Split:
         """The inverse of `state`."""
 
 
-def cached(key: str, write: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`, filled by `write` if it is new. One process writes while others wait."""
+@contextmanager
+def writing_cache() -> Iterator[Path]:
+    """The cache's folder, which may not exist yet."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lit_rl"
     root = Path(os.environ.get("LIT_RL_CACHE") or home)
-    if (root / key).exists():  # An entry is whole once it has its name, so reading needs no lock and no right to write.
-        return root / key
     try:
+        yield root
+    except OSError as error:
+        raise UsageError(
+            f"Could not write to the data cache in {root}: {error.strerror or error}. Free some space there, or set "
+            "LIT_RL_CACHE to a folder that you can write to."
+        ) from error
+
+
+def cached(key: str, write: Callable[[Path], None]) -> Path:
+    """The cache's folder for `key`, filled by `write` if it is new. One process writes while others wait."""
+    with writing_cache() as root:
+        if (root / key).exists():  # An entry is whole once it has its name, so reading needs no lock or right to write.
+            return root / key
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f"{key}.lock"):
             if not (root / key).exists():
@@ -143,11 +158,6 @@ def cached(key: str, write: Callable[[Path], None]) -> Path:
                     (staging := Path(temporary) / key).mkdir()
                     write(staging)
                     staging.rename(root / key)
-    except OSError as error:
-        raise UsageError(
-            f"Could not write to the data cache in {root}: {error.strerror or error}. Free some space there, or set "
-            "LIT_RL_CACHE to a folder that you can write to."
-        ) from error
     return root / key
 
 

@@ -19,6 +19,7 @@ from lit_rl.internals import keeps_its_order
 
 BLOCK = 128  # rows that are tokenised together, and shuffled among themselves
 BLOCKS_KEPT = 64
+IMAGE_BYTES_KEPT = 2**28  # Beyond these, blocks are let go for as long as each reader still has two.
 READERS = 2  # Training's batches come from one place in the stream, and spare batches from another.
 _SHORTER = "The stream gave fewer rows when it was read again. Each pass must give the same rows."
 
@@ -154,6 +155,11 @@ class _Pass:
                 self.starts.append(self.starts[-1] + len(block.records))
                 self.ended, self.summary = len(examples) < BLOCK, summary
         self._blocks = dict([*self._blocks.items(), (number, block)][-BLOCKS_KEPT:])
+        while (
+            len(self._blocks) > 2 * READERS
+            and sum(b.summary.image_bytes for b in self._blocks.values()) > IMAGE_BYTES_KEPT
+        ):
+            del self._blocks[next(iter(self._blocks))]
         return block
 
     def _read(self, number: int) -> list[Any]:

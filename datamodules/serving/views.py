@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 from lit_rl.datamodules.reading.good_or_bad import is_good, is_marked_bad, label_of
 from lit_rl.datamodules.reading.layouts import number
@@ -16,7 +17,11 @@ from lit_rl.text.messages import Message
 from lit_rl.training.needs import Needs, PolicyNeeds, ScorerNeeds
 from lit_rl.types import Example
 
+if TYPE_CHECKING:
+    from lit_rl.text.processing import Processing
+
 Record = dict[str, Any]
+CUTS_IMAGE = "too long, and a cut would remove some of an image"
 
 
 class Skip(Exception):
@@ -55,6 +60,10 @@ class Tokenising:
     @property
     def tokenizer(self) -> Any:
         return (self.needs.reader if isinstance(self.needs, ScorerNeeds) else self.needs.codec).tokenizer
+
+    @property
+    def processing(self) -> "Processing | None":
+        return (self.needs.reader if isinstance(self.needs, ScorerNeeds) else self.needs.codec).processing
 
     @property
     def samples(self) -> bool:
@@ -109,7 +118,17 @@ class Tokenising:
         if self.side is None and limit is not None and len(prompt) > limit:
             raise Skip("too long")
         codec = self.policy.codec
-        return cut_prompt(prompt, limit, self.side or "left", codec.special_ids, codec.has_encoder)
+        kept = cut_prompt(prompt, limit, self.side or "left", codec.special_ids, codec.has_encoder)
+        if len(kept) < len(prompt):
+            self._check_cut([prompt], [kept])
+        return kept
+
+    def _check_cut(self, whole: list[list[int]], kept: list[list[int]]) -> None:
+        """A row that lost any of a picture would be answered or learnt without it."""
+        if processing := self.processing:
+            before, after = (sum(processing.marks(chain(*parts), self.tokenizer)) for parts in (whole, kept))
+            if after < before:
+                raise Skip(CUTS_IMAGE)
 
     def _prompt(self, example: Example, record: Record) -> Record:
         """The part of a record that is sampled from. `record` is the part for the loss, if there is one."""
@@ -167,8 +186,12 @@ class Tokenising:
         for dialogue in dialogues:
             try:
                 kept.append(self._fitted(dialogue[:-1], dialogue[-1:]))
-            except Skip:  # One sequence may be left out, unless nothing may be cut or it carries the score.
-                if self.side is None or (self.needs.view == "scored" and dialogue is dialogues[-1]):
+            except Skip as reason:  # One sequence may be left out, unless nothing may be cut or it carries the score.
+                if (
+                    self.side is None
+                    or str(reason) == CUTS_IMAGE
+                    or (self.needs.view == "scored" and dialogue is dialogues[-1])
+                ):
                     raise
         if not kept:
             raise Skip("too long" if dialogues else "no reply to train on")
@@ -201,6 +224,9 @@ class Tokenising:
         fitted = fit(context, replies, limit, self.side or "left", codec.special_ids, codec.has_encoder)
         if fitted is None or (fitted.cut and self.side is None):
             raise Skip("too long")
+        if fitted.cut:
+            for reply, completion in zip(replies, fitted.completions, strict=True):
+                self._check_cut([*context, reply], [fitted.prompt, completion])
         if view == "scored" and self.side == "right" and limit and sum(map(len, context)) >= limit:
             raise Skip("the cut would remove the scored reply")
         record = {"ids": fitted.prompt, "completions": fitted.completions, "masks": fitted.masks}

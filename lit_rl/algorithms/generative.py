@@ -11,7 +11,7 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.errors import require, require_at_least, require_choice
 from lit_rl.internals import has_trainer
 from lit_rl.models.head import TokenStats
-from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Lora, Source, load_model, resolve_dtype
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.base import Rewards
 from lit_rl.rewards.combined import WeightedSum
@@ -20,6 +20,7 @@ from lit_rl.rollouts.prompts import Row, split_row, tokenise
 from lit_rl.rollouts.refusals import check_agent_worked
 from lit_rl.runs.fsdp import will_shard
 from lit_rl.runs.manifest import inherited
+from lit_rl.runs.processor import giver_of_tokenizer, tokenizer_and_processing, with_bos
 from lit_rl.runs.stored_start import ExportedStart, leave_exported_start
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
@@ -47,6 +48,8 @@ class GenerativeAlgorithm(Algorithm):
         policy: A hub name, a folder, an earlier export or adapter, or a transformers model.
         reward: A function, a `Reward`, or a list of them. Offline algorithms use it for validation only.
         tokenizer: A name, a folder or an object; by default the policy's.
+        processor: Makes tokens and pixels of images: a name, a folder or an object; by default the policy's.
+        processor_kwargs: Settings of its image processor, such as `{"do_image_splitting": False}`.
         chat_template: Replaces the tokenizer's: Jinja text, a file, or "chatml_tools", which can call tools.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
         sampling: How training samples.
@@ -75,6 +78,8 @@ class GenerativeAlgorithm(Algorithm):
         reward: Rewards | None = None,
         *,
         tokenizer: Any = None,
+        processor: Any = None,
+        processor_kwargs: dict[str, Any] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         sampling: Sampling = Sampling(),  # noqa: B008
@@ -105,14 +110,16 @@ class GenerativeAlgorithm(Algorithm):
             policy, lora=lora, quantize=quantize, dtype=precision, trust_remote_code=trust_remote_code, vision=vision
         )
         self.policy = Policy(loaded, precision, freeze_encoder, activation_checkpointing)
-        own, framing, _ = inherited(policy, load_tokenizer(tokenizer, policy, trust_remote_code))
-        self.tokenizer_source = self.hparams["policy" if tokenizer is None else "tokenizer"]
+        given = tokenizer, processor, processor_kwargs, trust_remote_code
+        own, self.policy.processing = tokenizer_and_processing(self.policy.core, policy, *given)
+        own, framing, _ = inherited(policy, own)
+        self.tokenizer_source = self.hparams[giver_of_tokenizer(tokenizer, processor) or "policy"]
         if chat_template is not None:  # Its text is what is saved, since a file may move.
             text = self.hparams["chat_template"] = without_header(read_template(chat_template))[0]
             self.arguments |= {"chat_template": text} if "chat_template" in self.arguments else {}
-            framing = replace(framing, chat_template=text)
+            framing = replace(framing, chat_template=with_bos(own, text) if self.policy.processing else text)
         self._given_variables = chat_template_kwargs
-        self.codec = Codec(own, self.policy, framing.with_variables(chat_template_kwargs))
+        self.codec = Codec(own, self.policy, framing.with_variables(chat_template_kwargs), self.policy.processing)
         self.tokenizer = self.codec.tokenizer
         for settings in (self.sampling, self.eval_sampling):
             Stops(settings, self.codec)
@@ -228,7 +235,7 @@ class GenerativeAlgorithm(Algorithm):
         """One response per prompt, without the prompt. Keywords change fields of `eval_sampling`.
 
         A prompt is a string, a list of chat messages, a list of turns that ends with a prompt, or a dict with
-        `prompt` and other columns. After several turns, the response is the whole episode as text.
+        `prompt` and other columns, such as `images`. After several turns, the response is the whole episode as text.
         `torch.manual_seed` makes the result repeatable.
         """
         settings = _as_sampling(sampling.pop("sampling", None), self.eval_sampling).changed(**sampling)

@@ -11,10 +11,12 @@ from torchmetrics.functional.classification import binary_accuracy, binary_auroc
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.errors import require, require_choice
-from lit_rl.models.load import Lora, Source, load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Lora, Source, load_model, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Reply, Scorer, agree_on_padding
 from lit_rl.objectives import bradley_terry_loss
+from lit_rl.rollouts.prompts import with_their_images
 from lit_rl.runs.manifest import inherited
+from lit_rl.runs.processor import giver_of_tokenizer, tokenizer_and_processing
 from lit_rl.training.evaluation import Evaluation, losses_of
 from lit_rl.training.lightning_habits import back_to_its_device, running_fit
 from lit_rl.training.needs import Findings, ScorerNeeds
@@ -28,6 +30,8 @@ class RewardModel(Algorithm):
     Args:
         backbone: A hub name, a folder, an earlier export, or a transformers classifier with one output.
         tokenizer: A name, a folder or an object; by default the backbone's.
+        processor: Makes tokens and pixels of images: a name, a folder or an object; by default the backbone's.
+        processor_kwargs: Settings of the processor, such as `{"do_image_splitting": False}`.
         objective: Bradley–Terry on "pairs", binary cross-entropy on "labels", or regression on "scores".
             By default whichever the data holds, where scores that are all 0 or 1 are labels.
         reads: The prompt and reply as a text "pair", "joined" as one text, or the "completion" alone.
@@ -50,6 +54,8 @@ class RewardModel(Algorithm):
         backbone: Source,
         *,
         tokenizer: Any = None,
+        processor: Any = None,
+        processor_kwargs: dict[str, Any] | None = None,
         objective: Literal["pairs", "labels", "scores"] | None = None,
         reads: Reads | None = None,
         lora: Lora = None,
@@ -74,12 +80,15 @@ class RewardModel(Algorithm):
             vision=vision,
             trust_remote_code=trust_remote_code,
         )
-        own, framing, state = inherited(backbone, load_tokenizer(tokenizer, backbone, trust_remote_code))
+        given = tokenizer, processor, processor_kwargs, trust_remote_code
+        own, processing = tokenizer_and_processing(loaded.model, backbone, *given)
+        own, framing, state = inherited(backbone, own)
         self.tokenizer = agree_on_padding(loaded.model, own)
-        self.tokenizer_source = self.hparams["backbone" if tokenizer is None else "tokenizer"]
+        self.tokenizer_source = self.hparams[giver_of_tokenizer(tokenizer, processor) or "backbone"]
         reading = Reading("pair", framing=framing).restored({"reading": state.get("reading", {})})
         reading = replace(reading, reads=reads or reading.reads)
         self.backbone = Scorer(loaded, self.tokenizer, reading, precision, activation_checkpointing)
+        self.backbone.processing = processing
 
     def needs(self) -> ScorerNeeds:
         return ScorerNeeds(reader=self.backbone.reader, earlier_fits=self.earlier_fits)
@@ -154,10 +163,11 @@ class RewardModel(Algorithm):
     def score(self, prompts: list[Prompt], completions: list[Reply], **columns: Any) -> Tensor:
         """`[N]`: what `Classifier` gives with this model's export. After training on labels, a probability.
 
-        A completion is text, a message, or a list of messages. `tools`, `system` and `chat_template_kwargs` may each
-        be given as a list with a value for each row.
+        A completion is text, a message, or a list of messages. `images`, `tools`, `system` and
+        `chat_template_kwargs` may each be given as a list with a value for each row.
         """
         back_to_its_device(self)
+        prompts = with_their_images(prompts, columns)
         scores = self.backbone.logits(prompts, completions, self.micro_batch_size or 32, columns)
         return scores[:, 0].sigmoid() if self.backbone.reading.sigmoid else scores[:, 0]
 

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -12,10 +12,15 @@ from torch import Tensor
 from lit_rl.errors import UsageError, require, require_choice
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left
+from lit_rl.text.codec import Codec
 from lit_rl.text.framing import ROW_FRAMING, Framing
+from lit_rl.text.media import CANNOT_SEE, FIRST_PICTURE_ID, image_parts, text_only
 from lit_rl.text.messages import Message, read_messages, read_template_columns
 from lit_rl.text.template import CALLS, MARK, REASONING, reasoning_of, with_inline_thought
 from lit_rl.types import Example, Prompt, Rows, padded
+
+if TYPE_CHECKING:
+    from lit_rl.text.processing import Processing
 
 Reads = Literal["joined", "pair", "completion"]
 Reply = str | Message | list[Message]  # A list is all that followed the prompt, as in an episode.
@@ -80,6 +85,13 @@ def window(model: Any, tokenizer: Any) -> int:
     return min(positions - (0 if reserved is None else reserved + 1), tokenizer.model_max_length)
 
 
+@dataclass
+class _AnyModel:
+    has_encoder: bool = False
+    vocabulary: int = FIRST_PICTURE_ID
+    stop_ids: list[int] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Reader:
     """Tokenises a prompt and a reply for a scorer that has `window` positions. See `Reading`."""
@@ -89,6 +101,7 @@ class Reader:
     window: int
     max_length: int | None
     framing: Framing = field(default_factory=Framing)
+    processing: "Processing | None" = None
 
     @property
     def limit(self) -> int:
@@ -100,6 +113,8 @@ class Reader:
         """Token ids, their segment ids, and whether the text was cut to fit."""
         tokenizer = self.tokenizer
         texts, special = self._texts(prompt, reply, dict(columns or {}), training)
+        if self.processing and not special:
+            return self._with_pictures(self.processing, texts[0])
         encoded = tokenizer(*texts, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
         ids = encoded["input_ids"] or [tokenizer.eos_token_id or 0]
         types = encoded.get("token_type_ids") or [0] * len(ids)
@@ -108,6 +123,19 @@ class Reader:
         cut = set(ordinary[: max(len(ids) - self.limit, 0)])
         kept = [i for i in range(len(ids)) if i not in cut]
         return [ids[i] for i in kept], [types[i] for i in kept], bool(cut)
+
+    def _with_pictures(self, processing: "Processing", chat: str) -> tuple[list[int], list[int], bool]:
+        """A cut takes the earliest tokens that belong to no picture."""
+        ids = Codec(self.tokenizer, _AnyModel(), processing=processing).encode(chat)
+        words = [i for i, shown in enumerate(processing.marks(ids, self.tokenizer)) if not shown]
+        cut = set(words[: max(len(ids) - self.limit, 0)])
+        require(
+            not cut or len(cut) < len(words),
+            f"The images take {len(ids) - len(words)} tokens, and the scorer reads only {self.limit}. Raise "
+            "max_length, or give images fewer tokens with `processor_kwargs`.",
+        )
+        kept = [token for i, token in enumerate(ids) if i not in cut]
+        return kept, [0] * len(kept), bool(cut)
 
     def _texts(self, prompt: Prompt, reply: Reply, columns: dict[str, Any], training: bool) -> tuple[list[str], bool]:
         """One text or a pair, and whether the tokenizer must add its special tokens."""
@@ -126,12 +154,13 @@ class Reader:
             return [spelt_out(message)], True
         if chat and self.tokenizer.chat_template:
             return [self._rendered([*turns, *earlier], message, read_template_columns(columns), training)], False
+        require(not image_parts([*turns, *earlier]), CANNOT_SEE)
         context = "".join(turn if isinstance(turn, str) else f"{spelt_out(turn)}\n" for turn in [*turns, *earlier])
         return [context, spelt_out(message)] if self.reads == "pair" else [context + spelt_out(message)], True
 
     def _rendered(self, context: list[Message], reply: Message, columns: Mapping[str, Any], training: bool) -> str:
         """A training row may lose nothing. In scoring, what else a template leaves out was never trained on."""
-        template = self.framing.template(self.tokenizer, columns)
+        template = self.framing.template(self.tokenizer, columns, self.processing)
         try:
             template.check([*context, reply]) if training else template.check([*context, reply], CALLS)
         except UsageError as error:
@@ -150,12 +179,16 @@ class Reader:
         return template.render([*context, reply])
 
 
+def _read(turns: Any) -> Any:
+    return read_messages(turns, "the chat") if image_parts(turns) else turns
+
+
 def spelt_out(message: str | Message) -> str:
     """A message's reasoning, content and tool calls as plain text, for a reader without a chat template."""
     if isinstance(message, str):
         return message
     calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()]
-    return "\n".join(filter(None, [reasoning_of(message), message.get("content"), *calls]))
+    return "\n".join(filter(None, [reasoning_of(message), text_only([message])[0].get("content"), *calls]))
 
 
 class Scorer(Network):
@@ -173,7 +206,7 @@ class Scorer(Network):
     @property
     def reader(self) -> Reader:
         reading, size = self.reading, window(self.core, self.tokenizer)
-        return Reader(self.tokenizer, reading.reads, size, reading.max_length, reading.framing)
+        return Reader(self.tokenizer, reading.reads, size, reading.max_length, reading.framing, self.processing)
 
     def forward(self, rows: Rows) -> Tensor:
         """`[N, classes]`, from rows whose `prompt_ids` hold the whole text."""
@@ -204,6 +237,8 @@ class Scorer(Network):
     ) -> Tensor:
         """`[N, classes]` on the CPU, computed in batches of similar length. Each column has a value for each row."""
         framing = {name.lower(): values for name, values in (columns or {}).items() if name.lower() in ROW_FRAMING}
+        # These keep their pictures alive until they are scored.
+        prompts, replies = ([_read(x) for x in part] for part in (prompts, replies))
         reader = self.reader
         encoded = [
             reader.encode(prompt, reply, {name: values[i] for name, values in framing.items()})

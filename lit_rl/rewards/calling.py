@@ -16,6 +16,7 @@ import torch
 from lit_rl.errors import RewardError, UsageError
 from lit_rl.rewards.base import Reward, forwards, text_of
 from lit_rl.rewards.extras import CallInfo, Circumstances, Extras
+from lit_rl.text.media import holds_images
 from lit_rl.user_code import Worker, accepted, is_async, share_device, start
 
 Scores = list[float | None]
@@ -127,6 +128,10 @@ class Call:
             key: list(values) if key == "environments" else [copy.deepcopy(value) for value in values]
             for key, values in accepted(function_of(self.reward), self.inputs).items()
         }
+        if holds_images(arguments):
+            from lit_rl.rewards.images import as_it_sees
+
+            arguments = as_it_sees(self.reward, function_of(self.reward), arguments)
         info = CallInfo(self.circumstances, tuple(self._errors), self.origins)
         self._extras = Extras(len(self.origins), self.progress, info)
         result = self.reward(**self._extras.keywords_for(function_of(self.reward)) | arguments)

@@ -4,11 +4,12 @@ from typing import Any
 from torch import Tensor
 
 from lit_rl.errors import UsageError, require, require_at_least
-from lit_rl.models.load import Source, load_model, load_tokenizer, resolve_dtype
+from lit_rl.models.load import Source, load_model, resolve_dtype
 from lit_rl.models.scorer import Reading, Reads, Scorer, agree_on_padding
 from lit_rl.rewards.base import Reward, answers_of, column_of, text_of
 from lit_rl.rewards.comparing import Comparison, normalised
 from lit_rl.runs.manifest import inherited
+from lit_rl.runs.processor import tokenizer_and_processing
 
 
 def load_scorer(
@@ -26,18 +27,21 @@ def load_scorer(
         not hasattr(loaded.model, "lm_head"),
         f"A {type(loaded.model).__name__} is not a sequence classifier. Train one with RewardModel.",
     )
-    tokenizer, framing, state = inherited(model, load_tokenizer(tokenizer, model, trust_remote_code))
+    tokenizer, processing = tokenizer_and_processing(loaded.model, model, tokenizer, None, None, trust_remote_code)
+    tokenizer, framing, state = inherited(model, tokenizer)
     if "reading" in state:  # An adapter's base does not know the pad id that it was trained with.
         tokenizer = agree_on_padding(loaded.model, tokenizer)
     reading = Reading(framing=framing).restored(state)
-    return Scorer(loaded, tokenizer, replace(reading, reads=reads or reading.reads), precision)
+    scorer = Scorer(loaded, tokenizer, replace(reading, reads=reads or reading.reads), precision)
+    scorer.processing = processing
+    return scorer
 
 
 class Classifier(Reward):
     """The probability that a sequence classifier gives to `label`, or the score of a one-output model.
 
     It reads text through its own tokenizer, and a chat with its reasoning, calls, results and the row's `tools`.
-    Text that overflows its window loses the start of the prompt.
+    Text that overflows its window loses the start of the prompt. A model that sees is also shown the images.
 
     Args:
         model: A hub name, a folder, a `RewardModel`'s export, or a transformers classifier.
@@ -68,7 +72,7 @@ class Classifier(Reward):
         super().__init__(name=name, weight=weight)
         require_at_least(1, batch_size=batch_size)
         self.scorer = load_scorer(model, tokenizer, reads, dtype, trust_remote_code)
-        self.batch_size = batch_size
+        self.batch_size, self.reads_pictures = batch_size, self.scorer.processing is not None
         single = self.scorer.core.config.num_labels == 1
         self.label = None if single and label is None else class_index(self.scorer, label)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from lit_rl.rewards.calling import Scores
 from lit_rl.rewards.verdicts import Verdicts, filled, total
 from lit_rl.rollouts.episodes import Episode
-from lit_rl.types import Rollout, padded
+from lit_rl.types import Rollout, padded, pictures_of
 
 
 def assemble(
@@ -39,6 +39,7 @@ def assemble(
         prompt_ids=prompt_ids,
         prompt_mask=prompt_mask,
         group_size=group_size,
+        pictures=pictures_of(prompt_ids, ids),
         completion_ids=ids,
         mask=mask,
         old_log_probs=log_probs,

@@ -32,7 +32,7 @@ library_name: {"peft" if manifest["adapter"] else "transformers"}
 folder = "path/to/this/folder"
 {code}
 ```
-
+{_with_an_image(module)}
 `lit_rl.load("path/to/this/folder")` also restores any heads, and the way that prompts were framed.
 
 ## Settings
@@ -79,6 +79,34 @@ def _generating(codec: Codec) -> str:
     return f"""{inputs}
 output = model.generate(input_ids=inputs['input_ids'], attention_mask=inputs['attention_mask'], max_new_tokens=20)
 print(tokenizer.decode(output[0]))"""
+
+
+def _with_an_image(module: Module) -> str:
+    """A second block, which goes on from the first."""
+    if not (module.network.processing and module.tokenizer.chat_template):
+        return ""
+    if generates(module):
+        tools = ", tools=tools" if module.codec.framing.tools else ""
+        reply, options = "", f", add_generation_prompt=True{tools}"
+        use = "print(processor.decode(model.generate(**inputs, max_new_tokens=20)[0]))"
+    else:
+        reply, options = ", {'role': 'assistant', 'content': [{'type': 'text', 'text': 'a square'}]}", ""
+        use = f"scores = model(**inputs).logits[:, 0]{'.sigmoid()' * cast(Scorer, module.network).reading.sigmoid}"
+    return f"""
+With an image:
+
+```python
+from PIL import Image
+from transformers import AutoProcessor
+
+processor = AutoProcessor.from_pretrained(folder)
+image = Image.new('RGB', (64, 64), 'red')  # or transformers.image_utils.load_image('photo.jpg')
+parts = [{{'type': 'image', 'image': image}}, {{'type': 'text', 'text': 'what is it?'}}]
+chat = [{{'role': 'user', 'content': parts}}{reply}]
+inputs = processor.apply_chat_template(chat{options}, tokenize=True, return_dict=True, return_tensors='pt')
+{use}
+```
+"""
 
 
 def _scoring(scorer: Scorer) -> str:

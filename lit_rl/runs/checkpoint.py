@@ -6,7 +6,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
 from lit_rl.runs.manifest import check_format, describe, plain
 from lit_rl.runs.module import Module
+from lit_rl.runs.processor import load_processor
 from lit_rl.runs.saving import write
 from lit_rl.runs.stored_reference import MARK, PREFIX, has_other_reference, name_of, restore_reference
 
@@ -62,6 +63,9 @@ def add_to_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
         entry["adapter"] = plain(network.adapter_config)
     if module.tokenizer_source is None or network.source is None:
         entry["tokenizer_files"] = _pack(module.tokenizer)
+    if network.processing and (network.source is None or not isinstance(network.processing.source, str)):
+        with suppress(UsageError):  # A run on text does not need a processor that cannot be loaded.
+            entry["processor_files"] = _pack(network.processing.processor)
     if module.reference and "reference" in entry:
         checkpoint["state_dict"][MARK] = torch.ones(())
         if not name_of(module.reference):
@@ -196,6 +200,8 @@ def rebuild(cls: type[M], checkpoint: dict[str, Any], overrides: dict[str, Any],
         arguments["lora"] = {"target_modules": "all-linear"} | arguments["lora"]
     if "tokenizer_files" in entry:
         arguments["tokenizer"] = unpack(entry["tokenizer_files"], lambda f: load_tokenizer(f, None, trusted))
+    if "processor_files" in entry and "processor" not in overrides:
+        arguments["processor"] = unpack(entry["processor_files"], partial(load_processor, trusted=trusted))
     module = cls(**arguments | overrides)
     module.strict_loading = module.strict_loading and strict
     module.on_load_checkpoint(checkpoint)

@@ -75,6 +75,8 @@ def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | 
             _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens, near)
         framing = (module.codec if generates(module) else cast(Scorer, network).reading).framing
         with_defaults(module.tokenizer, framing).save_pretrained(staging)
+        if network.processing:
+            network.processing.save(staging)
         heads = {key: value.detach().cpu().clone().contiguous() for key, value in head_state(module).items()}
         if heads:
             save_file(heads, staging / HEADS_FILE)

@@ -50,7 +50,9 @@ def constructor_arguments(frame: FrameType, cls: type) -> tuple[dict[str, Any], 
         kept = {}
         for name, value in level.items():
             is_model = isinstance(value, str | os.PathLike | torch.nn.Module)
-            if name in ("policy", "backbone", "tokenizer") or (name in ("reference", "teacher") and is_model):
+            if name in ("policy", "backbone", "tokenizer", "processor") or (
+                name in ("reference", "teacher") and is_model
+            ):
                 kept[name] = resolve_name(value) if isinstance(value, str | os.PathLike) else None
                 continue
             try:

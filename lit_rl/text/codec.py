@@ -8,20 +8,22 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from lit_rl.errors import UsageError, require
 from lit_rl.internals import sanitises_chats
 from lit_rl.text.example import Example, Prompt
 from lit_rl.text.framing import Framing
+from lit_rl.text.media import PICTURE_TAG, without_pictures
 from lit_rl.text.messages import Message, read_messages, split_reply_start
 from lit_rl.text.own_templates import with_template
-from lit_rl.text.template import QUESTION, Template
+from lit_rl.text.template import BREAK, QUESTION, Template, broken, starts_of
 from lit_rl.text.turns import between_replies, continued, reply_text
 
-_BREAK = "Qz7break7zQ"  # Put inside a text that spells a control token, where it is cut before it is tokenised.
+if TYPE_CHECKING:
+    from lit_rl.text.processing import Processing
 
 Columns = Mapping[str, Any] | None  # a row's, of which a chat uses `tools` and `chat_template_kwargs`
 Dialogue = list[list[int]]  # ids that alternate prompt, output, prompt, output
@@ -36,10 +38,12 @@ class Model(Protocol):
 
 
 class Codec:
-    """Tokenises prompts as plain inference would, and dialogues turn by turn."""
+    """Tokenises prompts as plain inference would, and dialogues turn by turn. `processing` lets it read pictures."""
 
-    def __init__(self, tokenizer: Any, policy: Model, framing: Framing | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, policy: Model, framing: Framing | None = None, processing: "Processing | None" = None
+    ) -> None:
+        self.tokenizer, self.processing = tokenizer, processing
         self.has_encoder, self.vocabulary = policy.has_encoder, policy.vocabulary
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._own_stops = eos + policy.stop_ids
@@ -64,19 +68,24 @@ class Codec:
         return self if other.framing == self.framing else other
 
     def settings(self) -> list[Any]:
-        """Whatever decides its ids, other than the tokenizer."""
+        """Whatever decides its ids, other than the tokenizer and the processor."""
         return [self.framing, self.has_encoder, self.vocabulary, self.start_ids]
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        first, broken, rest = text.partition(_BREAK)
-        ids = self.tokenizer.encode(first, add_special_tokens=special, verbose=False)
-        if broken:  # The rest goes before any tokens that the tokenizer closes a text with.
+        if self.processing:  # Only a picture's tag gives the image token.
+            text = broken(text, starts_of(self.processing.tokens(self.tokenizer, repeated=True)))
+        first, is_broken, rest = text.partition(BREAK)
+        tokenise = partial(self.tokenizer.encode, add_special_tokens=special, verbose=False)
+        ids = self.processing.ids(first, tokenise) if self.processing and PICTURE_TAG in first else tokenise(first)
+        if is_broken:  # The rest goes before any tokens that the tokenizer closes a text with.
             added = self.tokenizer(first, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
-            end = len(bytes(added["special_tokens_mask"]).rstrip(b"\1"))
+            mask = bytes(added["special_tokens_mask"])
+            end = len(ids) - len(mask) + len(mask.rstrip(b"\1"))
             ids[end:end] = self._encode_broken(rest)
-        if ids and max(ids) >= self.vocabulary:
+        words = without_pictures(ids) if self.processing else ids
+        if words and max(words) >= self.vocabulary:
             raise UsageError(
-                f"The tokenizer gives id {max(ids)}, but the model has {self.vocabulary} embeddings. "
+                f"The tokenizer gives id {max(words)}, but the model has {self.vocabulary} embeddings. "
                 "Use the model's own tokenizer, or resize its embeddings."
             )
         return ids
@@ -86,11 +95,7 @@ class Codec:
 
         In lists and dicts, every text is marked.
         """
-        if isinstance(text, list):
-            return [self.literal(item) for item in text]
-        if isinstance(text, dict):
-            return {self.literal(key): self.literal(item) for key, item in text.items()}
-        return self._control_starts.sub(rf"\g<0>{_BREAK}", text) if isinstance(text, str) else text
+        return broken(text, self._control_starts)
 
     def like_training(self, prompt: Prompt) -> Prompt:
         """A caller's prompt, as a chat if the training rows were made into chats."""
@@ -182,8 +187,8 @@ class Codec:
         return ids
 
     def decode(self, ids: list[int], continues_text: bool = False) -> str:
-        """The text without BOS, padding or stop tokens. Other special tokens, such as added tags, are kept."""
-        ids = [token for token in ids if token not in self._unspoken]
+        """The text without BOS, padding, stop tokens or pictures. Other special tokens, such as tags, are kept."""
+        ids = [token for token in without_pictures(ids) if token not in self._unspoken]
         text = self.tokenizer.decode(ids)
         # SentencePiece drops the space before a first word, which would glue it to the prompt's last.
         if continues_text and ids and not self.has_encoder and not text.startswith(" "):
@@ -204,22 +209,22 @@ class Codec:
         """The ids that `text` has after `before`, unless a token would straddle the boundary."""
         if self.has_encoder:
             return self.encode(text)
-        before = before.replace(_BREAK, "")[-64:]
+        before = before.replace(BREAK, "").rpartition(PICTURE_TAG)[2][-64:]
         alone, head, joined = self.encode(text), self.encode(before), self.encode(before + text)
         tail = joined[len(head) :]
         if tail == alone or joined[: len(head)] != head:
             return alone
-        same_text = self.tokenizer.decode(tail).strip() == self.tokenizer.decode(alone).strip()
-        return tail if same_text else alone
+        texts = {self.tokenizer.decode(without_pictures(ids)).strip() for ids in (tail, alone)}
+        return tail if len(texts) == 1 else alone
 
     def _template(self, columns: Columns) -> Template:
-        return self.framing.template(self.tokenizer, columns)
+        return self.framing.template(self.tokenizer, columns, self.processing)
 
     def _cue(self, template: Template, context: list[Message]) -> tuple[str, list[int]]:
         """The context and the generation prompt, as text and as ids."""
         text = template.render(context, cue=True)
         if sanitises_chats(self.tokenizer):
-            if _BREAK not in text:
+            if BREAK not in text and PICTURE_TAG not in text:
                 return text, template.render(context, cue=True, tokenize=True)
             text = template.render([m | {"content": self.literal(m["content"])} for m in context], cue=True)
         return text, self._opening(text, special=False)
@@ -273,12 +278,11 @@ class Codec:
 
     @cached_property
     def _control_starts(self) -> re.Pattern[str]:
-        spelt = "|".join(re.escape(text) for text in self._controls if len(text) > 1)
-        return re.compile(f"(?s)(?={spelt or '(?!)'}).")
+        return starts_of(self._controls)
 
     def _encode_broken(self, text: str) -> list[int]:
         """The ids of a text that follows other text, so that no tokenizer puts a space in front of it."""
-        return [token for piece in text.split(_BREAK) for token in self._continuation("\n", piece)]
+        return [token for piece in text.split(BREAK) for token in self._continuation("\n", piece)]
 
 
 def trained_replies(messages: Sequence[Message]) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from lit_rl.errors import UsageError
+from lit_rl.text.media import pictures_in
 from lit_rl.text.messages import Message, read_messages, read_template_columns
 
 Prompt = str | list[str] | list[Message]
@@ -68,6 +69,11 @@ class Example:
         following = self.turns[len(self.context) :]
         return following if self.is_chat else "".join(following)
 
+    @property
+    def pictures(self) -> list[Any]:
+        """The `Picture`s of its messages, in order."""
+        return pictures_in(self.turns) + pictures_in(self.rejected)
+
     def sides(self) -> list[Self]:
         """This example, and for a pair also the one in which `rejected` follows the context."""
         if self.rejected is None:
@@ -115,5 +121,5 @@ def _check_characters(values: Iterable[Any]) -> None:
                     f"The text {value[max(half.start() - 30, 0) : half.end()]!r} ends in half of a character, as when "
                     "an emoji is cut in two. Remove that half."
                 )
-        elif value and isinstance(value, (list, dict)):
+        elif isinstance(value, (list, dict)):
             _check_characters(value.values() if isinstance(value, dict) else value)

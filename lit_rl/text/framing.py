@@ -4,11 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from string import Formatter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from lit_rl.errors import UsageError, require
 from lit_rl.text.example import Example
 from lit_rl.text.template import Template
+
+if TYPE_CHECKING:
+    from lit_rl.text.processing import Processing
 
 BARE = "{prompt}"
 ROW_FRAMING = ("system", "tools", "chat_template_kwargs")  # the columns with which a row frames itself
@@ -60,11 +63,13 @@ class Framing:
         """The example as a chat with its system prompt, if rows are made into chats."""
         return example.as_chat(self.system_prompt) if self.makes_chats else example
 
-    def template(self, tokenizer: Any, columns: Mapping[str, Any] | None = None) -> Template:
+    def template(
+        self, tokenizer: Any, columns: Mapping[str, Any] | None = None, processing: "Processing | None" = None
+    ) -> Template:
         """A row's `tools` replace these, and its `chat_template_kwargs` are added to these."""
         columns = columns or {}
         variables = {**self.chat_template_kwargs, **(columns.get("chat_template_kwargs") or {})}
-        return Template(tokenizer, columns.get("tools") or self.tools, variables)
+        return Template(tokenizer, columns.get("tools") or self.tools, variables, processing)
 
     def with_variables(self, variables: Mapping[str, Any] | None) -> Self:
         return replace(self, chat_template_kwargs={**self.chat_template_kwargs, **(variables or {})})

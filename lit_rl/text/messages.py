@@ -6,16 +6,14 @@ None in a dict means "absent" here. Only in arguments and schemas that are store
 
 import ast
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from lit_rl.errors import UsageError, require
+from lit_rl.text.media import is_empty, is_image_part
 
 Message = dict[str, Any]
-
-FIRST_PICTURE_ID = 2**32  # Among token ids, one of at least this stands for a token of the picture that has that id.
-PICTURE_TAG = "Qz7picture7zQ"  # Opens what stands for a picture in a rendered chat.
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
@@ -35,9 +33,18 @@ def decoded(value: Any, name: str) -> Any:
         raise UsageError(f"{name} is not valid JSON: {error.msg} at character {error.pos + 1}. Mend it.") from None
 
 
-def read_messages(turns: Any, name: str) -> list[Message]:
-    """Copies in which `content` is text and each call's arguments are a dict. Other keys are kept."""
-    return [_message(turn, f"Turn {place} of {name}") for place, turn in enumerate(turns, 1)]
+def _held(source: Any) -> Any:
+    from lit_rl.text.pictures import read_held
+
+    return read_held(source)
+
+
+def read_messages(turns: Any, name: str, read: Callable[[Any], Any] = _held) -> list[Message]:
+    """Copies in which `content` is text and each call's arguments are a dict. Other keys are kept.
+
+    A message with images has a list of parts instead. `read` makes a `Picture` of what an image part holds.
+    """
+    return [_message(turn, f"Turn {place} of {name}", read) for place, turn in enumerate(turns, 1)]
 
 
 def split_reply_start(messages: list[Message]) -> tuple[list[Message], str]:
@@ -79,7 +86,7 @@ def _stored(value: Any, name: str) -> Any:
 
 def _without_fillers(value: Any, in_array: bool = False) -> Any:
     """pandas also holds each list as an array, and inside it has made 1.0 of any 1 that another row lacks."""
-    if isinstance(value, str):
+    if isinstance(value, str) or (getattr(value, "ndim", 0) > 1 and value.dtype == "uint8"):  # an image's pixels
         return value
     if isinstance(value, Mapping):
         return {key: _without_fillers(item, in_array) for key, item in value.items() if item is not None}
@@ -90,7 +97,7 @@ def _without_fillers(value: Any, in_array: bool = False) -> Any:
     return int(value) if in_array and isinstance(value, float) and value.is_integer() else value
 
 
-def _message(turn: Any, name: str) -> Message:
+def _message(turn: Any, name: str, read: Callable[[Any], Any]) -> Message:
     message = _without_fillers(turn) if isinstance(turn, Mapping) else {}
     if "role" not in message and "from" in message:  # ShareGPT
         message = {{"from": "role", "value": "content"}.get(key, key): item for key, item in message.items()}
@@ -105,26 +112,51 @@ def _message(turn: Any, name: str) -> Message:
     # Without this, text under another key, such as `text` or `parts`, would pass for an empty message.
     if not ({"content", "value"} & set(turn) or {"tool_calls", "reasoning_content", "thinking"} & set(message)):
         raise UsageError(f"{name} must have its text in `content`, but is {turn!r:.200}.")
-    return message | {"content": _content(message.get("content", ""), message["role"], name)}
+    return message | {"content": _content(message.get("content", ""), message["role"], name, read)}
 
 
-def _content(content: Any, role: str, name: str) -> str:
+def _content(content: Any, role: str, name: str, read: Callable[[Any], Any]) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
-    if role == "tool" and not any(kind in (*_TEXT_PARTS, "image", "image_url", "audio") for kind in kinds):
+    # A tool's data may well have a key called `image`.
+    is_data = [role == "tool" and isinstance(part, dict) and "type" not in part for part in parts]
+    shown = [is_image_part(part) and not data for part, data in zip(parts, is_data, strict=True)]
+    if role == "tool" and not any(shown) and not any(kind in (*_TEXT_PARTS, "audio", "video") for kind in kinds):
         return json.dumps(content, ensure_ascii=False, default=str)  # a result that is data
-    for part, kind in zip(parts, kinds, strict=True):
-        require(
-            kind in (None, *_TEXT_PARTS),
-            f"{name} has a part of the type {kind!r}, but only text can be trained on. Remove the part, or the row.",
-        )
-        require(
-            isinstance(part.get("text") if isinstance(part, dict) else part, str),
-            f"{name} must have text as its `content`, but has {content!r:.200}. Put it in quotes.",
-        )
-    return "".join(part["text"] if isinstance(part, dict) else part for part in parts)
+    require(
+        role != "assistant" or not any(shown),
+        f"{name} is the assistant's and has an image, but a model can only read images. Move it to a user message.",
+    )
+    read_parts = [
+        _image(part, read) if is_image else {"type": "text", "text": _text(part, kind, name, content)}
+        for part, kind, is_image in zip(parts, kinds, shown, strict=True)
+    ]
+    return read_parts if any(shown) else "".join(part["text"] for part in read_parts)
+
+
+def _text(part: Any, kind: Any, name: str, content: Any) -> str:
+    require(
+        kind in (None, *_TEXT_PARTS),
+        f"{name} has a part of the type {kind!r}, but only text and images can be read. Remove the part, or the row.",
+    )
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise UsageError(f"{name} must have text as its `content`, but has {content!r:.200}. Put it in quotes.")
+    return text
+
+
+def _image(part: Any, read: Callable[[Any], Any]) -> dict[str, Any]:
+    """From the form of transformers, OpenAI, Anthropic or MCP. An empty part waits for one of the row's images."""
+    if not isinstance(part, dict):
+        return {"type": "image", "image": read(part)}
+    held = part["source"] if isinstance(part.get("source"), dict) else part
+    for key in ("image", "image_url", "url", "bytes", "path", "base64", "data"):
+        if not is_empty(source := held.get(key)):
+            is_bare = key in ("base64", "data") and isinstance(source, str) and not source.startswith("data:")
+            return {"type": "image", "image": read(f"data:;base64,{source}" if is_bare else source)}
+    return {"type": "image"} | ({"index": part["index"]} if "index" in part else {})
 
 
 def _call(call: Any, name: str) -> dict[str, Any]:

@@ -16,14 +16,14 @@ import numpy as np
 import xxhash
 
 from lit_rl.errors import UsageError, require
-from lit_rl.text.messages import FIRST_PICTURE_ID
+from lit_rl.text.media import FIRST_PICTURE_ID, MAX_PIXELS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 64_000_000  # more than a phone's photograph has
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow reads some others by running a program.
 _ORIENTATION = 0x0112  # the EXIF tag, whose values from 5 up lay a picture on its side
+_BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")  # of a JPEG, a PNG, a GIF and a WebP
 
 # Each id's live pictures. They hold their own entry, so it lasts as long as the last of them.
 _live: WeakValueDictionary[int, WeakValueDictionary[int, "Picture"]] = WeakValueDictionary()
@@ -56,6 +56,10 @@ class Picture:
         with _opened(stored) as image:
             _check_pixels(image.size, max_pixels, _name(stored))
         return cls(_id_of(_bytes(stored)), stored)
+
+    @property
+    def path(self) -> str | None:
+        return self.stored if isinstance(self.stored, str) else None
 
     def held(self) -> "Picture":
         """The same picture in memory, for a file that may be written again or deleted."""
@@ -105,6 +109,11 @@ class Picture:
         return Picture, (self.id, self.stored)  # So another process registers it too.
 
 
+def read_held(source: Any) -> Picture:
+    """For an image that arrives while a run is under way, whose file may soon hold the next one."""
+    return source if isinstance(source, Picture) else Picture.read(source).held()
+
+
 def picture_of(id: int) -> Picture:
     """The picture that this id stands for. Something must still hold it, as `Rows.pictures` does."""
     with _lock:
@@ -132,6 +141,8 @@ def unwrapped(source: Any) -> Any:
 
 def _stored(source: Any, folder: str | os.PathLike | None, max_pixels: int) -> bytes | str:
     source = unwrapped(source)
+    if isinstance(source, Picture):
+        return source.stored
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, io.BytesIO):
@@ -152,6 +163,8 @@ def _stored(source: Any, folder: str | os.PathLike | None, max_pixels: int) -> b
     )
     if name.startswith("data:"):
         return _from_uri(name)
+    if len(name) > 64 and name.startswith(_BASE64_STARTS):
+        return _from_uri(f";base64,{name}")
     path = Path(unquote(urlsplit(name).path) if name.startswith("file://") else name)
     places = dict.fromkeys(os.path.abspath(Path(start, os.path.expanduser(path))) for start in (folder or "", ""))
     found = next(filter(os.path.isfile, places), None)

@@ -6,19 +6,24 @@ and then the picture's id wherever that text has the model's image token.
 
 import copy
 import json
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils import cached_file
 
 from lit_rl.errors import UsageError, require
-from lit_rl.text.messages import PICTURE_TAG
+from lit_rl.text.media import FIRST_PICTURE_ID, PICTURE_TAG
 from lit_rl.text.pictures import Picture, picture_of
 
 _TAGS = re.compile(rf"{PICTURE_TAG}(\d+)Q")
+_ABOUT_PICTURES = re.compile(r"(?i)[<\[].*(image|img|vision|video|row_\d+_col).*[>\]]")
+FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 SIZES_KEPT = 4096
 
 
@@ -41,6 +46,8 @@ class Processing:
         self.source, self.image_token_id, self.trust_remote_code = source, image_token_id, trust_remote_code
         self.settings = dict(settings or {})
         self._texts: dict[tuple[int, int], tuple[str, int]] = {}
+        self._tokens: dict[str, int] = {}
+        self._repeats_itself = False  # whether several pictures have been seen to get the tokens that each gets alone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Processing":
         return self  # A policy's copies see as it does.
@@ -48,7 +55,7 @@ class Processing:
     @cached_property
     def processor(self) -> Any:
         """With `settings` as its defaults."""
-        processor = self._loaded() if isinstance(self.source, str | os.PathLike) else self.source
+        processor = loaded(self.source, self.trust_remote_code) if isinstance(self.source, str) else self.source
         require(
             hasattr(processor, "image_processor") and getattr(processor, "image_token", None),
             f"A {type(processor).__name__} cannot put images in a text. Pass the model's own `processor`.",
@@ -59,6 +66,38 @@ class Processing:
     def marker(self) -> str:
         """What a chat template writes for one picture."""
         return str(self.processor.image_token)
+
+    @property
+    def chat_template(self) -> Any:
+        """The processor's own, which a tokenizer may lack. No processor is loaded."""
+        if isinstance(self.source, str):
+            return transformers.ProcessorMixin.get_processor_dict(self.source)[0].get("chat_template")
+        return self.source.chat_template
+
+    def tokens(self, tokenizer: Any, repeated: bool = False) -> dict[str, int]:
+        """The tokens that a picture and its frame are made of, or only the `repeated` one. No processor is loaded."""
+        if not self._tokens:
+            added = tokenizer.added_tokens_decoder.items()
+            ours = self.image_token_id
+            self._tokens = {t.content: i for i, t in added if i == ours or _ABOUT_PICTURES.fullmatch(t.content)}
+        return {text: i for text, i in self._tokens.items() if not repeated or i == self.image_token_id}
+
+    def marks(self, ids: Iterable[int], tokenizer: Any) -> list[bool]:
+        """Which of these ids belong to a picture or its frame."""
+        frame = set(self.tokens(tokenizer).values())
+        return [token >= FIRST_PICTURE_ID or token in frame for token in ids]
+
+    def save(self, folder: Path) -> None:
+        """Write its settings beside a tokenizer, which has the template."""
+        for file in FILES:
+            (folder / file).unlink(missing_ok=True)
+        if self.settings or not isinstance(self.source, str):
+            self.processor.to_json_file(folder / FILES[0])
+            self.processor.image_processor.to_json_file(folder / FILES[1])  # Some servers read only this one.
+            return
+        for file in FILES:
+            with suppress(OSError):  # Each family has only some of them.
+                shutil.copyfile(cached_file(self.source, file) or "", folder / file)
 
     def described(self) -> dict[str, Any]:
         """All that decides a picture's tokens and pixels, as JSON values."""
@@ -76,6 +115,8 @@ class Processing:
             f"The chat has {len(pictures)} images, but the chat template writes {self.marker} {len(rest)} times. Many "
             "templates show only a user's images: move them to a user message, or set another `chat_template`.",
         )
+        if len(pictures) > 1 and not self._repeats_itself:
+            self._check_two(pictures[:2])
         return first + "".join(f"{PICTURE_TAG}{p.id}Q{after}" for p, after in zip(pictures, rest, strict=True))
 
     def ids(self, text: str, tokenise: Callable[[str], list[int]]) -> list[int]:
@@ -95,6 +136,17 @@ class Processing:
         each = iter(owners)
         return [next(each) if token == self.image_token_id else token for token in ids]
 
+    def _check_two(self, pictures: Sequence[Picture]) -> None:
+        """Some processors number a text's pictures, or make each smaller when there are several."""
+        together = self._call(pictures, self.marker * 2)["input_ids"][0]
+        apart = "".join(self._text_of(picture)[0] for picture in pictures)
+        require(
+            list(map(int, together)) == self.processor.tokenizer.encode(apart, add_special_tokens=False),
+            f"A {type(self.processor).__name__} gives an image other tokens beside another image than alone, which "
+            "lit_rl cannot follow. Give each row one image, or use another model.",
+        )
+        self._repeats_itself = True
+
     def _text_of(self, picture: Picture) -> tuple[str, int]:
         """What the processor writes in place of the marker, and how many image tokens that has.
 
@@ -108,6 +160,11 @@ class Processing:
             found = text, ids.count(self.image_token_id)
             require(
                 found[1], "The processor does not write this model's image token. Pass the model's own `processor`."
+            )
+            require(
+                self.processor.tokenizer.encode(text, add_special_tokens=False) == ids,
+                f"A {type(self.processor).__name__} adds tokens of its own to a text with an image, which lit_rl "
+                "cannot follow. Use another model.",
             )
             if len(self._texts) >= SIZES_KEPT:
                 self._texts.clear()
@@ -124,16 +181,15 @@ class Processing:
                 f"and `processor_kwargs`. ({error})"
             ) from error
 
-    def _loaded(self) -> Any:
-        name = os.fspath(self.source)
-        require(name, "This model was not loaded by name, so it has no processor for images. Pass `processor`.")
-        try:
-            return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=self.trust_remote_code)
-        except (OSError, ValueError, ImportError, TypeError) as error:
-            raise UsageError(
-                f"Cannot load the processor of {name!r}, which images need. Pass `processor`, or install what it "
-                f"lacks. ({' '.join(str(error).split()):.300})"
-            ) from error
+
+def loaded(name: str, trust_remote_code: bool) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        raise UsageError(
+            f"Cannot load the processor of {name!r}, which images need. Pass `processor`, or install what it "
+            f"lacks. ({' '.join(str(error).split()):.300})"
+        ) from error
 
 
 def _with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lit_rl.text.arguments import Schema, from_text
+from lit_rl.text.media import FIRST_PICTURE_ID, without_pictures
 from lit_rl.text.messages import Message
 from lit_rl.text.template import reasoning_of
 
@@ -78,6 +79,7 @@ def read_reply(
         schemas: The tools that it may call.
         finished: Whether it stopped by itself.
     """
+    context = without_pictures(context) if context and max(context) >= FIRST_PICTURE_ID else context
     recent = context if start is None else context[-len(start.encode()) - 16 :]
     opened = opens_thought(tokenizer.decode(recent), start, written, finished)
     if start is None or getattr(tokenizer, "response_template", None) is None:

@@ -1,19 +1,40 @@
 """A tokenizer's chat template, and what it silently leaves out of a chat."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lit_rl.errors import UsageError, require
 from lit_rl.internals import under_both_names
+from lit_rl.text.media import CANNOT_SEE, PICTURE_TAG, image_parts
 from lit_rl.text.messages import Message
 
+if TYPE_CHECKING:
+    from lit_rl.text.processing import Processing
+
+BREAK = "Qz7break7zQ"  # Put inside a text that spells a control token, where it is cut before it is tokenised.
 # Stands in for a text, to show where a template puts that text. No template trims or escapes it.
 MARK = "Qz7mark7zQ"
 QUESTION: Message = {"role": "user", "content": "?"}
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes these keys for one another
 OTHER_TEMPLATE = "Use a model whose template shows them, or set chat_template='chatml_tools' on the module"
+
+
+def starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Finds the first character of each of these, wherever a text spells it."""
+    spelt = "|".join(re.escape(text) for text in tokens if len(text) > 1)
+    return re.compile(f"(?s)(?={spelt or '(?!)'}).")
+
+
+def broken(value: Any, starts: re.Pattern[str]) -> Any:
+    """A text, or every text in lists and dicts, with a break after each of those characters."""
+    if isinstance(value, list):
+        return [broken(item, starts) for item in value]
+    if isinstance(value, dict):
+        return {broken(key, starts): broken(item, starts) for key, item in value.items()}
+    return starts.sub(rf"\g<0>{BREAK}", value) if isinstance(value, str) else value
 
 
 def schema(name: str) -> dict[str, Any]:
@@ -59,11 +80,12 @@ def with_inline_thought(message: Message) -> Message:
 
 @dataclass(frozen=True)
 class Template:
-    """A tokenizer's template, with the tools and variables of one chat."""
+    """A tokenizer's template, with the tools and variables of one chat. Pictures need the model's `processing`."""
 
     tokenizer: Any
     tools: Sequence[Any] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
+    processing: "Processing | None" = None
 
     @property
     def text(self) -> str:
@@ -76,7 +98,19 @@ class Template:
 
     def render(self, messages: Sequence[Message], cue: bool = False, **options: Any) -> Any:
         """The chat as text. With `cue`, the generation prompt follows it."""
-        return self._apply(self.in_own_form(messages), cue, **options)
+        messages = self.in_own_form(messages)
+        parts = image_parts(messages)
+        if self.processing is None:
+            require(not parts, CANNOT_SEE)
+            return self._apply(messages, cue, **options)
+        require(
+            all("image" in part for part in parts),
+            "A message has an image part that is empty. Put the image in it, or in the row's `images`.",
+        )
+        starts = starts_of([PICTURE_TAG, *self.processing.tokens(self.tokenizer)])  # Only a picture may bring these.
+        plain = replace(self, tools=broken(list(self.tools), starts))
+        text = plain._apply(broken(messages, starts), cue, **options)
+        return self.processing.tagged(text, [part["image"] for part in parts]) if parts else text
 
     def in_own_form(self, messages: Sequence[Message]) -> list[Message]:
         """The messages with their content and arguments in the form that this template reads."""

@@ -142,7 +142,7 @@ def test_the_prompt_of_a_pair(row, turns, rejected):
         ({"question": "cat", "chosen": "the owl", "rejected": "the dog"}, "columns={'prompt': 'question'}"),
         ({"frage": "cat", "chosen": "the owl", "rejected": "the dog"}, "columns={'prompt': 'frage'}"),
         ({"query": "cat", "chosen": [OWL], "rejected": [START]}, "columns={'prompt': 'query'}"),
-        ({"messages": [said("user", [{"type": "image_url", "image_url": "a.png"}])]}, "'image_url', but only text"),
+        ({"messages": [said("user", [{"type": "audio", "audio": "a.wav"}])]}, "'audio', but only text"),
         ({"messages": [said("narrator", "cat")]}, "must have a `role`"),
         ({"messages": [{"role": "user", "parts": ["cat"]}]}, "its text in `content`"),
         ({"messages": [ASK, said("assistant", tool_calls=[call("f", "{a")])]}, "Turn 2.*not valid JSON"),

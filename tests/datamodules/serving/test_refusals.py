@@ -61,9 +61,6 @@ def test_a_label_that_is_the_reply_is_learnt():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("image", "cat.png"),
-        ("Images", [PICTURE]),
-        ("IMAGE", {"bytes": b"\x89PNG", "path": None}),
         ("audio", {"array": np.zeros(4), "sampling_rate": 8}),
         ("video", b"\0"),
         ("image_url", "cat.png"),
@@ -79,8 +76,10 @@ def test_media_is_refused_until_it_is_renamed(name, value):
     assert tiny.prepared(data, "GRPO", columns={"unseen": name})[1].records[1]["columns"]["unseen"] == value
 
 
-def test_a_task_refuses_images_and_empty_ones_are_ignored():
-    with pytest.raises(UsageError, match="never see"):
+def test_images_for_a_model_that_cannot_see_are_refused_unless_renamed_or_empty():
+    data = [row | {"Image": PICTURE} for row in tiny.SCORED]
+    assert tiny.prepared(data, "GRPO", columns={"unseen": "image"})[1].records[1]["columns"]["unseen"] == PICTURE
+    with pytest.raises(UsageError, match="cannot see"):
         tiny.prepared(IMDBDataModule(datasets.Dataset.from_list([rows.IMDB[0] | {"image": PICTURE}])))
     empties = ["", [], [None], "[]", {"bytes": None, "path": None}, float("nan"), np.array([])]
     data = [row | {"images": empty} for row, empty in zip(tiny.SCORED, empties, strict=True)]

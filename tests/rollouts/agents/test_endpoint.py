@@ -81,7 +81,7 @@ def test_what_cannot_be_honoured_is_refused_and_the_episode_goes_on():
         "response_format": {"response_format": {"type": "json_object"}},
         "logprobs": {"logprobs": True},
         "guided_regex": {"extra_body": {"guided_regex": "a"}},
-        "image_url": {"messages": [user([image])]},
+        "image is damaged": {"messages": [user([image])]},
         "role": {"messages": [{"role": "king", "content": "hi"}]},
         "messages": {"messages": []},
         "max_tokens": {"max_tokens": 0},
