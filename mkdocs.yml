@@ -42,6 +42,7 @@ nav:
   - models.md
   - data.md
   - chats.md
+  - images.md
   - rewards.md
   - episodes.md
   - tools.md

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lit_rl.cli import main
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.rollouts import games
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -33,7 +33,9 @@ def saved(tmp_path_factory):
 
     def folder(family):
         path = root / family
-        if not path.exists():
+        if not path.exists() and family in tiny_vision.FAMILIES:
+            tiny_vision.save(family, path)
+        elif not path.exists():
             tokenizer = games.chat_tokenizer() if family == "chat" else tiny.tokenizer_for(family)
             (games.chat_model(tokenizer) if family == "chat" else tiny.model(family)).save_pretrained(path)
             tokenizer.save_pretrained(path)
@@ -72,6 +74,7 @@ def tiny_hub(saved):
         "distilbert/distilroberta-base": "bert",
         "sentence-transformers/all-MiniLM-L6-v2": "bert",
         "HuggingFaceTB/SmolLM2-135M-Instruct": "chat",
+        "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3",
         "cross-encoder/nli-MiniLM2-L6-H768": "nli",
         "google/flan-t5-small": "t5",
         "google/flan-t5-base": "t5",
