@@ -1,36 +1,28 @@
 """`lit-rl predict`: responses to a file or to typed prompts, each with its reward."""
 
-import math
 from collections.abc import Iterator, Mapping
-from itertools import groupby
-from pathlib import Path
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser
-from lightning.pytorch.utilities import rank_zero_warn
 
-from lit_rl.algorithms import GenerativeAlgorithm
-from lit_rl.cli.app import App
-from lit_rl.cli.output import DELIMITERS, check_output, write_output
+from lit_rl.cli.output import DELIMITERS, write_output
+from lit_rl.cli.responding import Responding, passes, respond
 from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
-from lit_rl.rollouts.refusals import check_agent_worked
 from lit_rl.terminal import as_text, response_of, show, show_table
-from lit_rl.training.metrics import PASS_MARK, deciding_reward, pass_at_k
+from lit_rl.training.metrics import deciding_reward, pass_at_k
 from lit_rl.types import Sample
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
 
 
-class Predict(App):
+class Predict(Responding):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.add_argument("--prompts", nargs="+", help="Prompts, typed here.")
-        parser.add_argument("--input", help="A file of rows. By default the data's test or validation rows.")
         parser.add_argument("--output", help="A .jsonl, .csv or .tsv file for the input's rows and their responses.")
-        parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
         parser.add_argument("--best", action="store_true", help="Keep only each prompt's best, as data for SFT.")
         parser.add_argument(
             "--min_reward",
@@ -43,75 +35,44 @@ class Predict(App):
             help="Write each prompt's best and worst candidate as `chosen` and `rejected`, for DPO or a reward model.",
         )
         parser.add_argument("--margin", type=float, default=0.0, help="A pair's rewards must differ by more than this.")
-        parser.add_argument(
-            "--sampling",
-            type=dict[str, Any],
-            default={},
-            help="Changes to eval_sampling: --sampling.num_beams 5.",
-        )
 
     def before_instantiate_classes(self) -> None:
         super().before_instantiate_classes()
         config = self.config
-        require_at_least(1, candidates=config["candidates"])
         require_at_least(0, margin=config["margin"])
-        require(not math.isnan(config["min_reward"] or 0), "--min_reward must be a number.")
         require(config["pairs"] or not config["margin"], "--margin is a setting of --pairs. Add that, or remove it.")
-        require(not (config["prompts"] and config["input"]), "Give --prompts or --input, but not both.")
         require(
             not config["pairs"] or (config["candidates"] > 1 and config["output"] and not config["best"]),
             "--pairs needs --output and --candidates of 2 or more, and cannot be combined with --best.",
         )
-        if config["output"]:
-            output = Path(config["output"]).expanduser()
-            same = config["input"] and output.resolve() == Path(config["input"]).expanduser().resolve()
-            require(not same and not output.is_dir(), f"--output {output} must name a new file.")
-            check_output(output)
 
     def run(self) -> None:
         config, module, data = self.config, self.model, self.datamodule
-        if config["prompts"] or config["input"]:
-            data.sources["predict"] = config["prompts"] or config["input"]
-        require(data.predict_source()[0] is not None, "There is nothing to predict on. Give --prompts or --input.")
-        data.prepare_for(module, "predict")
-        module.adopt(data.findings, "predict")
-        if module.view != "texts":
-            self._set_sampling(module, data.splits["predict"][""].summary.columns)
+        self.prepare(module, data)
         chooses = module.view == "texts" or data.findings.labels
         require(not (chooses and config["pairs"]), "--pairs needs responses, and this model only scores or labels.")
         require(
             not data.findings.labels or module.view == "texts" or config["min_reward"] is None,
             "--min_reward needs rewards, and this model only labels.",
         )
-        batches = self.trainer.predict(module, datamodule=data, return_predictions=True)
+        every = respond(self.trainer, module, data)
         if not self.trainer.is_global_zero:
             return
-        samples = [sample for batch in batches or () for sample in batch]
-        check_agent_worked(samples)
-        every = [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
-        groups = self._chosen(every)
-        if config["output"]:
-            output = Path(config["output"]).expanduser()
+        samples, groups = [sample for group in every for sample in group], self._chosen(every)
+        if output := self.output:
             table = output.suffix.lower() in DELIMITERS
             rows = list(pairs(groups, config["margin"], table) if config["pairs"] else self._output_rows(groups, table))
             write_output(output, rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
         if config["candidates"] > 1 and not chooses:
             headline = deciding_reward(module.reward, module.pass_by, samples)
-            passes = {name: x for name, x in pass_at_k(samples, headline).items() if ("/" in name) != bool(headline)}
-            show(", ".join(f"{name}: {chance:.3f}" for name, chance in passes.items()))
+            chances = {name: x for name, x in pass_at_k(samples, headline).items() if ("/" in name) != bool(headline)}
+            show(", ".join(f"{name}: {chance:.3f}" for name, chance in chances.items()))
         if (least := config["min_reward"]) is not None:
             passed = sum(len(self._passing(group)) for group in every)
             show(f"{passed} of {len(samples)} candidates reach {least:g}, for {len(groups)} of {len(every)} prompts")
         if config["output"]:
             show(f"Wrote {len(rows)} rows to {config['output']}")
-
-    @property
-    def _choosing_flags(self) -> list[str]:
-        """Those that were given of the flags that choose among candidates."""
-        config = self.config
-        given = {"best": config["best"], "pairs": config["pairs"], "min_reward": config["min_reward"] is not None}
-        return [f"--{flag}" for flag, is_given in given.items() if is_given]
 
     def _chosen(self, groups: list[list[Sample]]) -> list[list[Sample]]:
         if self.config["min_reward"] is not None:
@@ -122,31 +83,8 @@ class Predict(App):
         return [[max(group, key=_rank)] for group in groups] if self.config["best"] else groups
 
     def _passing(self, group: list[Sample]) -> list[Sample]:
-        """Where a weighted part did not score a candidate, its group's mean stands in, which earns it no pass."""
         parts = {} if self.model.view == "texts" else self.model.reward.parts
-        weighted = [name for name, part in parts.items() if part.weight]
-        given = [name for name in weighted if any(sample["rewards"][name] is not None for sample in group)]
-        whole = [sample for sample in group if all(sample["rewards"][name] is not None for name in given)]
-        return [sample for sample in whole if reaches(sample["reward"], self.config["min_reward"])]
-
-    def _set_sampling(self, module: GenerativeAlgorithm, columns: list[str]) -> None:
-        count = module.eval_samples = self.config["candidates"]
-        sampling = module.eval_sampling = module.eval_sampling.changed(**self.config["sampling"])
-        require(
-            count == 1 or sampling.temperature > 0 or sampling.num_beams > 1,
-            "At temperature 0 every candidate would be the same. Set --sampling.temperature or --sampling.num_beams.",
-        )
-        for name, column in module.reward.missing_columns(columns):
-            lack, part = f"The reward {name} needs `{column}`, which these rows lack", module.reward.parts.get(name)
-            require(
-                not (part and part.weight and self._choosing_flags),
-                f"{lack}, so the candidates cannot be judged. Add that column, or give another --model.reward.",
-            )
-            rank_zero_warn(f"{lack}, so it is left out.")
-            module.reward.parts.pop(name, None)
-        scores = module.reward or module.source.rules.author
-        for flag in self._choosing_flags:
-            require(scores, f"{flag} needs a reward to choose by. Give --model.reward.")
+        return list(compress(group, passes(group, parts, self.config["min_reward"])))
 
     def _output_rows(self, groups: list[list[Sample]], table: bool) -> Iterator[dict[str, Any]]:
         data = self.datamodule
@@ -159,7 +97,7 @@ class Predict(App):
                 names += [name for name in ("turns", "figures", "failure") if name in sample]
                 added = {name: sample[name] for name in (["reward"] if self.model.view == "texts" else names)}
                 result = dict(row)
-                if self._choosing_flags and "response" in added:
+                if self.choosing_flags and "response" in added:
                     result = with_new_reply(row, sample, data.columns, table)
                 elif "turns" in sample:
                     added |= episode_columns(sample)
@@ -168,11 +106,6 @@ class Predict(App):
                         key = f"new_{key}"
                     result[key] = value
                 yield result
-
-
-def reaches(score: float | None, mark: float) -> bool:
-    """A sum may fall short of its mark by rounding."""
-    return score is not None and score >= mark - (1 - PASS_MARK) * abs(mark)
 
 
 def _scored(group: list[Sample]) -> list[Sample]:

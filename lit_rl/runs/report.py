@@ -4,14 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import yaml
 
 from lit_rl.errors import require
 from lit_rl.runs import charts
 from lit_rl.runs.folder import CONFIG, METRICS, read_metrics
 from lit_rl.runs.history import PHASES, Run
-from lit_rl.terminal import response_of, visible
+from lit_rl.runs.page import render
 
 HEADLINES = ("reward", "kl", "loss", "accuracy", "f1", "auroc")
 
@@ -22,10 +21,9 @@ def report(folders: list[Path]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "trainer.default_root_dir")
     settings = {key: [str(run.settings.get(key, "–")) for run in runs] for key in keys}
     passes = _passes(runs)
-    environment = jinja2.Environment(autoescape=True, finalize=lambda x: x if hasattr(x, "__html__") else visible(x))
-    return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+    return render(
+        "runs/report.html",
         runs=runs,
-        response_of=response_of,
         colours=charts.COLOURS,
         headlines=[name for name in HEADLINES if any(name in run.latest("val/") for run in runs)] + passes,
         phases=[phase for phase in PHASES if any(run.seconds[phase] for run in runs)],
