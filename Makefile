@@ -35,5 +35,5 @@ gpu-check:
 	touch $@
 
 .venv/.development: .venv/.installed
-	$(INSTALL) --editable '.[images,quantize,excel,maths,mcp,report,dev]'
+	$(INSTALL) --editable '.[quantize,excel,maths,mcp,report,compare,images,judge,dev]'
 	touch $@

@@ -48,6 +48,7 @@ nav:
   - tools.md
   - own-agent.md
   - command-line.md
+  - compare.md
   - Recipes:
       - recipes/index.md
       - recipes/sentiment.md

@@ -58,8 +58,8 @@ def show(value: Any) -> None:
     Console(highlight=False).print(value if isinstance(value, Text) else Text(visible(value)), soft_wrap=True)
 
 
-def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(title=Text(visible(title)), title_justify="left", show_lines=True)
+def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = True) -> None:
+    table = Table(title=Text(visible(title)), title_justify="left", show_lines=lines)
     for name in header:
         table.add_column(Text(visible(name)), overflow="fold")
     for row in rows:

@@ -63,7 +63,7 @@ def test_the_reference_has_each_exported_name_once():
 LAYERS = [
     {"__main__"},
     {"cli", "check"},
-    {"loading", "callbacks", "datamodules"},
+    {"comparison", "loading", "callbacks", "datamodules"},
     {"algorithms"},
     {"engines"},
     {"training"},

@@ -17,6 +17,7 @@ COMMANDS = {
     "validate": ("app", "evaluate on the validation data"),
     "test": ("app", "evaluate on the test data"),
     "predict": ("predict", "respond to prompts, and score the responses"),
+    "compare": ("compare", "say whether one model is better than another, and what got worse"),
     "preview": ("preview", "show what fit would train on, and train nothing"),
     "plan": ("plan", "say how much memory fit would take, without loading weights"),
     "export": ("export", "write a folder that transformers or peft loads"),
