@@ -192,6 +192,8 @@ class Compare(Responding):
         seed_everything(self.seed, workers=True, verbose=False)  # for environments and rewards too
         groups = respond(trainer, module, data)
         self.trainer = self.instantiate_trainer()  # It holds no model.
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            callback.log = callback.log_dict = None  # Lightning lent it these methods of the module.
         return Outcome({group[0]["origin"]: group for group in groups}, turn.losses, vocabulary)
 
     def _settle_task(self, module: GenerativeAlgorithm, data: TextDataModule) -> None:
