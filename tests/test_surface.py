@@ -116,11 +116,12 @@ import sys
 from tests import tiny
 tiny.fit(tiny.module("GRPO"))
 words = "engine", "judges", "agents", "rollouts.player", "rollouts.environments", "rollouts.calls"
+words += "pictures", "images", "placing", "processing", "vision", "sight", "encoding", "forgetting", "classifiers"
 print([name for name in sys.modules if name.startswith("lit_rl") and any(word in name for word in words)])
 """
 
 
-def test_a_plain_step_loads_no_code_for_servers_or_episodes():
+def test_a_plain_step_loads_no_code_for_servers_episodes_or_images():
     done = subprocess.run([sys.executable, "-c", PLAIN_STEP], cwd=ROOT.parent, capture_output=True, text=True)
     assert done.stdout.strip() == "[]", done.stderr
 

@@ -158,3 +158,22 @@ def plain_logits(model, inputs, completion):
     tails |= dict.fromkeys(["token_type_ids", "mm_token_type_ids"], torch.zeros_like(more))
     inputs |= {name: torch.cat([inputs[name], tail], 1) for name, tail in tails.items() if name in inputs}
     return model(**inputs).logits[0, -len(completion) :]
+
+
+def module(algorithm, family, source=None, **settings):
+    """An algorithm, by name or class, on a new tiny model or on `source`."""
+    made = processor(family)
+    given = {"tokenizer": made.tokenizer, "processor": made}
+    return tiny.module(algorithm, source=model(family) if source is None else source, **given | settings)
+
+
+def rows_for(view):
+    """Two rows that differ only in their picture, one without any, and one with two."""
+    first, second, tall = picture(1, (24, 16)), picture(2, (24, 16)), picture(3, (16, 40))
+    rows = [{"prompt": chat("so?", len(images)), "images": images} for images in ([first], [second], [], [tall, first])]
+    for i, row in enumerate(rows):
+        good, bad = ([{"role": "assistant", "content": text}] for text in (tiny.REPLIES[i], tiny.REPLIES[-i - 1][1:]))
+        pair, single = {"chosen": good, "rejected": bad}, {"completion": good}
+        views = {"prompts": {}, "pairs": pair, "texts": pair, "labelled": single | {"label": i % 2 == 0}}
+        row |= views.get(view, single | {"reward": (i + 1) / 4})
+    return rows

@@ -58,7 +58,8 @@ class Snapshots:
         """Made at the first step, when the policy is on its device."""
         sampler = copy.copy(self.usual.built_in)
         policy = sampler.policy
-        takes_slots(policy)  # A trial changes PyTorch's settings for all threads, so it is made on this one.
+        # A trial changes PyTorch's settings for all threads, so it is made on this one.
+        takes_slots(policy, policy.try_pictures())
         sampler.policy = sharing_copy(policy, same=[policy.lost, policy.shortcuts]).requires_grad_(False)
         sampler.cuda_graphs = False  # A graph cannot be captured while another thread uses the device.
         return sampler

@@ -92,7 +92,7 @@ class LanguageModel(Network):
         inputs = {"input_ids": ids[:, :-1], "attention_mask": torch.ones_like(ids[:, 1:])}
         if self.rope_switch is not None:
             inputs["position_ids"] = mask[:, 1:].cumsum(1) - 1
-        if self.has_pictures(ids):
+        if self.sight and self.has_pictures(ids * mask):
             from lit_rl.models.vision_probe import over_whole_rows
 
             inputs["input_ids"] = ids.masked_fill(~mask, 0)[:, :-1]

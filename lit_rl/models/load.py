@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from lit_rl.models.quantize import (
     stored_quantisation,
     to_nf4,
 )
-from lit_rl.models.towers import VISION, sees, set_vision, tower_parts
+from lit_rl.models.towers import VISION, lacks_classifier, sees, set_vision, tower_parts
 
 # PathLike comes last, or the command line would take a `class_path` entry for a path.
 Source = str | torch.nn.Module | os.PathLike
@@ -125,6 +125,17 @@ def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool = False) 
         if outlining.get() and tokenizer is model:
             return stand_in_tokenizer()
         raise
+
+
+def processor_stored_with(source: Any) -> str | None:
+    """The name under which a model, or an adapter's base, has a processor."""
+    name = resolve_name(source) if isinstance(source, str | os.PathLike) else source.name_or_path
+    for file in ("processor_config.json", "preprocessor_config.json") if name else ():
+        with suppress(OSError):
+            if cached_file(name, file):
+                return name
+    base = adapter_base(name) if name and isinstance(source, str | os.PathLike) else None
+    return processor_stored_with(base) if base else None
 
 
 def _read_tokenizer(name: str, trust_remote_code: bool) -> Any:
@@ -244,6 +255,10 @@ def blank_model(folder: str, classifier: bool, trust_remote_code: bool) -> Any:
 
 def _auto_class(config: Any, classifier: bool, whole: bool = False) -> Any:
     """For a model that also sees, the class of its language model alone, if there is one and not `whole`."""
+    if classifier and lacks_classifier(config):
+        from lit_rl.models.classifiers import made_for
+
+        return made_for(type(config))
     task = "SequenceClassification" if classifier else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     if task == "CausalLM" and sees(config) and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         task = "ImageTextToText"
@@ -256,7 +271,7 @@ def _as_scorer(model: Any) -> Any:
         return model
     config = copy.deepcopy(model.config)
     config.num_labels, config.problem_type = 1, None
-    scorer = transformers.AutoModelForSequenceClassification.from_config(config)
+    scorer = _auto_class(config, classifier=True).from_config(config)
     scorer.base_model.load_state_dict(model.base_model.state_dict(), strict=False)  # A pooler may be new.
     return scorer
 
@@ -269,10 +284,15 @@ def _load_weights(
     options: dict[str, Any],
     quantised: bool = False,
 ) -> tuple[Any, Any]:
+    kind = (config.architectures or [""])[0]
+    if classifier is not None and lacks_classifier(config) and not kind.endswith("Classification"):
+        from lit_rl.models.classifiers import on_body_of
+
+        model, _ = _load_weights(name, config, _auto_class(config, False, whole=True), None, options, quantised)
+        return on_body_of(model, classifier), ("score.weight",)
     if classifier is not None:
         options = {**options, **classifier, "ignore_mismatched_sizes": bool(classifier)}
     else:
-        kind = (config.architectures or [""])[0]
         require(
             not kind.endswith(("Classification", "MaskedLM")),
             f"{name!r} is a {kind}, which cannot generate text. The policy must be a language model, such "

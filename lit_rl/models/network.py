@@ -18,7 +18,7 @@ from lit_rl.models.adapters import is_adapted
 from lit_rl.models.kernels import use_fast_kernels
 from lit_rl.models.load import Loaded
 from lit_rl.models.precision import exempt_from_autocast, set_precision
-from lit_rl.models.towers import tower_weights
+from lit_rl.models.towers import tower_layers, tower_weights
 from lit_rl.types import FIRST_PICTURE_ID
 
 if TYPE_CHECKING:  # A model that only reads text imports neither.
@@ -164,9 +164,14 @@ def _checkpointed(layer: nn.Module, config: Any, *args: Any, **kwargs: Any) -> A
 
 
 def layer_stacks(module: nn.Module) -> list[nn.ModuleList]:
-    """Each list of transformer layers: one in a causal model, two in an encoder-decoder model."""
+    """Each list of transformer layers: one in a causal model, two in an encoder-decoder model.
+
+    Those of a vision part come first, as they do in a pass.
+    """
     lists = [part for part in module.modules() if isinstance(part, nn.ModuleList) and len(part)]
-    return [layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)]
+    stacks = [layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)]
+    tower = tower_layers(module.core) if isinstance(module, Network) and module.sight else ()
+    return sorted(stacks, key=lambda layers: layers[0] not in tower)
 
 
 def align_left(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

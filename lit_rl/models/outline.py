@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, models
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lit_rl.models.towers import tower_layers
+
 NO_TOKENIZER = "<no tokenizer>"  # the name of the one that stands in
 outlining: ContextVar[bool] = ContextVar("outlining", default=False)
 
@@ -29,8 +31,9 @@ def outline(auto: Any, config: Any, dtype: torch.dtype, quantised: bool = False,
     """The model that `auto` would load. A layer that would be quantised has a `quant_state`, as it then would."""
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, trust_remote_code=trusted)
+    tower = tower_layers(model)
     for layer in model.base_model.modules():
-        if quantised and type(layer) in (nn.Linear, Conv1D):
+        if quantised and type(layer) in (nn.Linear, Conv1D) and layer not in tower:
             layer.quant_state = None
         if "Norm" in type(layer).__name__:  # They are small, and a network tries its kernels on them.
             layer.to_empty(device="cpu")

@@ -55,7 +55,7 @@ class Policy(LanguageModel):
 
     @property
     def keeps_features(self) -> bool:
-        return self.is_start or not self.trains_vision
+        return self.is_start or self.is_exported_start or not self.trains_vision
 
     @cached_property
     def banned(self) -> list[int]:
@@ -85,6 +85,18 @@ class Policy(LanguageModel):
             self.shortcuts.linear_head or self.shortcuts.head_alone,
             f"The output head of {type(self.core).__name__} cannot run without its layers. Use strategy='ddp'.",
         )
+        self.try_pictures()
+
+    def try_pictures(self) -> bool:
+        """Make the trials with pictures now, on a model that sees. A lone rank or a second thread could not."""
+        if not (self.sight and self.processing):
+            return False
+        from lit_rl.models.vision_probe import tried_early
+
+        tried = tried_early(self)
+        if tried and self.shortcuts.packed_rows:
+            self._packs_pictures()
+        return tried
 
     def frozen_copy(self, deferred: bool = False) -> "Policy":
         """This policy as it is now. Whatever does not train is shared, so a LoRA policy's copy is small.

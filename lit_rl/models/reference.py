@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from lit_rl.errors import UsageError, require
 from lit_rl.models.head import Head, LinearHead, OpaqueHead
-from lit_rl.models.load import Loaded, Source, load_model, load_tokenizer
+from lit_rl.models.load import Loaded, Source, load_model, load_tokenizer, processor_stored_with
 from lit_rl.models.policy import Policy
 from lit_rl.models.sharing import sharing_copy
-from lit_rl.types import Sequences
+from lit_rl.types import FIRST_PICTURE_ID, Sequences
 
 MOST_PADDING = 1024  # rows that an embedding matrix may have beyond its tokenizer's
 
@@ -28,6 +28,7 @@ class Reference(Policy):
         self, source: Source, policy: Policy, quantize: str | None = None, trust_remote_code: bool = False
     ) -> None:
         options: dict[str, Any] = {"dtype": policy.frozen_dtype, "trust_remote_code": trust_remote_code}
+        options["vision"] = "frozen" if policy.sight else None
         loaded = load_model(source, quantize=quantize, frozen=True, **options)
         if isinstance(source, nn.Module):
             trained = [p for p in policy.parameters() if p.requires_grad]
@@ -36,6 +37,19 @@ class Reference(Policy):
         super().__init__(loaded, policy.frozen_dtype)
         self.quantize, self.size = quantize, len(policy.core.get_output_embeddings().weight)
         policy.context = min(filter(None, (policy.context, self.context)), default=None)
+        self.banned, self.processing = policy.banned, policy.processing
+        self._may_get_pictures = policy.sight is not None
+        if self.sight and policy.processing and (name := processor_stored_with(source)):
+            from lit_rl.text.processing import Processing
+
+            token, settings = self.core.config.image_token_id, policy.processing.settings
+            self.processing, self.reads_like = Processing(name, token, settings, trust_remote_code), policy.processing
+
+    def check_sees(self) -> None:
+        """Refuse a model that cannot read a picture as the policy does."""
+        from lit_rl.models.vision_probe import takes_features
+
+        takes_features(self)
 
     @property
     def head(self) -> Head:
@@ -54,7 +68,11 @@ class Reference(Policy):
 
     def forward(self, rows: Sequences) -> Tensor:
         # The policy can sample one of its padding rows, for which this model may have no embedding.
-        return super().forward(replace(rows, completion_ids=rows.completion_ids.clamp(max=self.vocabulary - 1)))
+        ids = rows.completion_ids
+        ids = torch.where(ids >= FIRST_PICTURE_ID, ids, ids.clamp(max=self.vocabulary - 1))
+        if self._may_get_pictures and (torch.cat([rows.prompt_ids, ids], 1) >= FIRST_PICTURE_ID).any():
+            self.check_sees()
+        return super().forward(replace(rows, completion_ids=ids))
 
 
 def load_reference(

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from lit_rl.errors import UsageError, require, require_choice
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left
+from lit_rl.models.towers import sees
 from lit_rl.text.codec import Codec
 from lit_rl.text.framing import ROW_FRAMING, Framing
 from lit_rl.text.media import CANNOT_SEE, FIRST_PICTURE_ID, image_parts, text_only
@@ -79,7 +81,8 @@ def agree_on_padding(model: Any, tokenizer: Any) -> Any:
 
 def window(model: Any, tokenizer: Any) -> int:
     """The most tokens that an encoder or classifier can read."""
-    positions = getattr(model.config, "max_position_embeddings", None) or 2**20
+    config = model.config.get_text_config() if sees(model.config) else model.config
+    positions = getattr(config, "max_position_embeddings", None) or 2**20
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     reserved = getattr(table, "padding_idx", None)  # RoBERTa's positions start after its pad id.
     return min(positions - (0 if reserved is None else reserved + 1), tokenizer.model_max_length)
@@ -221,11 +224,25 @@ class Scorer(Network):
         if pad is None:
             pad = min(set(range(len(rows) + 1)) - set(rows.prompt_ids[:, -1].tolist()))
         config.pad_token_id = pad
+        inputs["input_ids"] = ids.masked_fill(~mask, pad)
         try:
-            with self.autocast():
-                return self.core(input_ids=ids.masked_fill(~mask, pad), **inputs).logits.float()
+            if not self.has_pictures(inputs["input_ids"]):
+                return self._classified(**inputs)
+            from lit_rl.models.vision_probe import over_whole_rows
+
+            return over_whole_rows(self, partial(self._classified, use_cache=False), inputs)
         finally:
             config.pad_token_id = own_pad
+
+    def _classified(self, **inputs: Any) -> Tensor:
+        with self.autocast():
+            return self.core(**inputs).logits.float()
+
+    def check_sharded(self) -> None:
+        if self.sight and self.processing:
+            from lit_rl.models.vision_probe import tried_early
+
+            tried_early(self)
 
     @torch.no_grad()
     def logits(

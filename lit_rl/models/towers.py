@@ -14,6 +14,12 @@ def sees(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
+def lacks_classifier(config: Any) -> bool:
+    """Whether it sees, and transformers has no sequence classifier for it."""
+    known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    return sees(config) and not config.is_encoder_decoder and not known
+
+
 def tower_parts(model: Any) -> dict[str, nn.Module | nn.Parameter]:
     """The outermost layers and lone weights of the vision part, by name. Other models have none."""
     if not sees(model.config) or model.config.is_encoder_decoder:
@@ -33,6 +39,10 @@ def tower_parts(model: Any) -> dict[str, nn.Module | nn.Parameter]:
     if model.base_model not in text and model not in text:
         visit(model.base_model, "" if model.base_model is model else model.base_model_prefix)
     return parts
+
+
+def tower_layers(model: Any) -> set[nn.Module]:
+    return {layer for part in tower_parts(model).values() if isinstance(part, nn.Module) for layer in part.modules()}
 
 
 def tower_weights(model: Any) -> dict[str, nn.Parameter]:

@@ -1,6 +1,7 @@
 """Finds out which fast paths are safe with pictures, by comparing each with the model's own pass over pixels."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_rl.errors import require
+from lit_rl.errors import UsageError, require
 from lit_rl.models.encoding import Inputs, processed
 from lit_rl.models.network import Network
 from lit_rl.models.towers import placeholders
@@ -48,6 +49,17 @@ def takes_features(network: Network) -> bool:
             network.report_lost(FEATURES, cause)
         network.sight.verdicts[FEATURES] = not cause
     return network.sight.verdicts[FEATURES]
+
+
+def tried_early(network: Network) -> bool:
+    """Make the trial before any picture comes, for a run that could not make it then. Returns whether it was made.
+
+    What keeps a model from seeing is no fault in a run on text, and is raised again if a picture does come.
+    """
+    with suppress(UsageError):
+        takes_features(network)
+        return True
+    return False
 
 
 def passes_with_pictures(
@@ -96,7 +108,13 @@ def _features_fault(network: Network, ids: Tensor) -> str | None:
     pixels = with_pixels(network, ids[0])
     decoder = network.core.get_decoder()
     with exact_arithmetic(network), decoder.register_forward_pre_hook(lambda *x: given.update(x[2]), with_kwargs=True):
-        expected = states(pixels)
+        try:
+            expected = states(pixels)
+        except ValueError as error:
+            raise UsageError(
+                f"A {type(network.core).__name__} refuses what its processor makes of an image. Use the model's own "
+                f"processor, check `processor_kwargs`, and give a teacher by its name or folder. ({error})"
+            ) from error
     masks = given.get("attention_mask")
     first = int((ids[0] == _trial_picture().id).nonzero()[0])
     assert network.sight is not None

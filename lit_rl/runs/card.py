@@ -5,13 +5,18 @@ import os
 from typing import Any, cast
 
 from lit_rl.models.scorer import Scorer
-from lit_rl.models.towers import sees
+from lit_rl.models.towers import lacks_classifier, sees
 from lit_rl.runs.module import Module
 from lit_rl.runs.stored_start import generates
 from lit_rl.text.codec import Codec
 
 _ADAPTER_ON_WHOLE_MODEL = """base = PeftConfig.from_pretrained(folder).base_model_name_or_path
 model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), folder)"""
+_ADAPTER_ON_OWN_CLASSIFIER = """base = PeftConfig.from_pretrained(folder).base_model_name_or_path
+body = AutoModel.from_pretrained(base, num_labels=1)
+model = Scorer(body.config).to(body.dtype)
+model.model = body
+model = PeftModel.from_pretrained(model, folder)"""
 _CHAT = "tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors='pt'{})"
 
 
@@ -46,7 +51,11 @@ folder = "path/to/this/folder"
 def _loading(core: Any, adapter: bool) -> str:
     task = "Seq2SeqLM" if core.config.is_encoder_decoder else "ImageTextToText" if sees(core.config) else "CausalLM"
     task = task if core.can_generate() else "SequenceClassification"
-    if not adapter:
+    if task == "SequenceClassification" and lacks_classifier(core.config):
+        from lit_rl.models.classifiers import family_base
+
+        lines = _own_classifier(family_base(type(core.config)), adapter)
+    elif not adapter:
         lines = [f"from transformers import AutoModelFor{task}, AutoTokenizer", ""]
         lines += [f"model = AutoModelFor{task}.from_pretrained(folder)"]
     elif task == "ImageTextToText":
@@ -64,6 +73,16 @@ def _loading(core: Any, adapter: bool) -> str:
     elif adapter:
         lines += ["model.config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id"]
     return "\n".join(lines)
+
+
+def _own_classifier(base: type, adapter: bool) -> list[str]:
+    lines = ["from peft import PeftConfig, PeftModel"] * adapter
+    lines += [f"from transformers import {'AutoModel, ' * adapter}AutoTokenizer"]
+    lines += ["from transformers.modeling_layers import GenericForSequenceClassification"]
+    lines += [f"from {base.__module__} import {base.__name__}", ""]
+    lines += ["# transformers has no classifier for this family, but it has the parts of one."]
+    lines += [f"class Scorer(GenericForSequenceClassification, {base.__name__}): pass", ""]
+    return [*lines, _ADAPTER_ON_OWN_CLASSIFIER if adapter else "model = Scorer.from_pretrained(folder)"]
 
 
 def _generating(codec: Codec) -> str:

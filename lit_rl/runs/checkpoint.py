@@ -17,9 +17,10 @@ from torch import Tensor
 
 from lit_rl.errors import UsageError, require
 from lit_rl.misnamed import arguments_of
-from lit_rl.models.adapters import cover_experts_as_saved, is_adapted
+from lit_rl.models.adapters import cover_experts_as_saved, is_adapted, with_lora
 from lit_rl.models.deferred import load_deferred, unread_state
 from lit_rl.models.load import blank_model, load_tokenizer
+from lit_rl.models.towers import tower_weights
 from lit_rl.models.tying import untie_if_apart
 from lit_rl.runs.export import token_config
 from lit_rl.runs.manifest import check_format, describe, plain
@@ -90,7 +91,13 @@ def restore_from_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
         cover_experts_as_saved(adapted.model, saved)
     live = unread_state(module)
     trained = _trained(module)
-    _drop_idle_adapters(checkpoint, saved, live, trained)
+    if "vision" not in entry["settings"]:
+        _drop_idle_weights(module, checkpoint, saved, live)
+    require(
+        entry["settings"].get("vision") != "trained" or module.hparams.get("vision") == "trained",
+        "This checkpoint trained its vision part, which is now frozen. Set vision='trained', or export it and give "
+        "the export as the model.",
+    )
     prefixes = (PREFIX, f"{module.network_argument}.") if entry["source"] else (PREFIX,)
     missing = [k for k in live if k not in saved and (k in trained or not k.startswith(prefixes))]
     misfits = missing + [k for k, value in saved.items() if k not in live or live[k].shape != value.shape]
@@ -111,15 +118,18 @@ def restore_from_checkpoint(module: Module, checkpoint: dict[str, Any]) -> None:
     }
 
 
-def _drop_idle_adapters(
-    checkpoint: dict[str, Any], saved: dict[str, Any], live: dict[str, Any], trained: set[str]
-) -> None:
-    """Leave out the adapters outside the language model, which text never reached, and so still change nothing."""
-    idle = {key for key in saved if key not in live and _OUTSIDE_TEXT.search(key)}
-    optimised = [key for key in saved if key in trained or (key in idle and not key.startswith(PREFIX))]
-    places = {place for place, key in enumerate(optimised) if key in idle}
-    for optimizer in checkpoint.get("optimizer_states", ()) if idle else ():
-        for group in optimizer["param_groups"]:
+def _drop_idle_weights(module: Module, checkpoint: dict[str, Any], saved: dict[str, Any], live: dict[str, Any]) -> None:
+    """Earlier releases gave a vision part, or its adapters, to the optimiser. Text never reached them."""
+    idle, trained = {key for key in saved if key not in live and _OUTSIDE_TEXT.search(key)}, _trained(module)
+    weights, adapted = dict(module.named_parameters()), is_adapted(module.network.model)
+    tower = set(tower_weights(module.network.core).values())
+    frozen = {key for key, p in weights.items() if p in tower and (".lora_" in key or not adapted)} - trained
+    frozen |= {key for key in idle if not key.startswith(PREFIX)}
+    optimised = [key for key in saved if key in frozen or (key in trained and key in weights)]
+    places = {place for place, key in enumerate(optimised) if key in frozen}
+    for optimizer in checkpoint.get("optimizer_states", ()) if places else ():
+        groups = optimizer["param_groups"]
+        for group in groups if sum(len(group["params"]) for group in groups) == len(optimised) else ():
             group["params"] = [place for place in group["params"] if place not in places]
     for key in idle:
         del saved[key]
@@ -195,9 +205,9 @@ def rebuild(cls: type[M], checkpoint: dict[str, Any], overrides: dict[str, Any],
     if "model_files" in entry and cls.network_argument not in overrides:
         scores = cls.network_argument == "backbone"
         arguments[cls.network_argument] = unpack(entry["model_files"], lambda f: blank_model(f, scores, trusted))
-        arguments |= {"lora": entry["adapter"]} if entry["adapter"] else {}
-    if isinstance(arguments.get("lora"), dict) and any(map(_OUTSIDE_TEXT.search, checkpoint["state_dict"])):
-        arguments["lora"] = {"target_modules": "all-linear"} | arguments["lora"]
+        if adapter := entry["adapter"]:  # It goes on every layer that had it, be that in a frozen vision part.
+            adapted = with_lora(arguments[cls.network_argument], adapter, (), with_vision=True)
+            arguments |= {cls.network_argument: adapted, "lora": adapter}
     if "tokenizer_files" in entry:
         arguments["tokenizer"] = unpack(entry["tokenizer_files"], lambda f: load_tokenizer(f, None, trusted))
     if "processor_files" in entry and "processor" not in overrides:

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from transformers.utils import cached_file
-
 from lit_rl.errors import require
-from lit_rl.models.adapters import adapter_base
-from lit_rl.models.load import load_tokenizer, resolve_name
+from lit_rl.models.load import load_tokenizer, processor_stored_with, resolve_name
 from lit_rl.models.towers import sees
 from lit_rl.text.own_templates import with_template
 from lit_rl.text.template import QUESTION
@@ -24,7 +21,7 @@ def tokenizer_and_processing(
     """For the `model` that came from `source`, given the module's arguments. One that cannot see has no processing."""
     require(not hasattr(tokenizer, "image_processor"), "`tokenizer` is a processor. Pass it as `processor` instead.")
     token = getattr(model.config, "image_token_id", None) if sees(model.config) else None
-    found = None if token is None else _stored_with(source) if processor is None else processor
+    found = None if token is None else processor_stored_with(source) if processor is None else processor
     if token is None or found is None:
         require(
             processor is None and not settings,
@@ -68,14 +65,3 @@ def load_processor(folder: str, trusted: bool) -> Any:
     from lit_rl.text.processing import loaded
 
     return loaded(folder, trusted)
-
-
-def _stored_with(source: Any) -> str | None:
-    """The name under which a model, or an adapter's base, has a processor."""
-    name = resolve_name(source) if isinstance(source, str | os.PathLike) else source.name_or_path
-    for file in ("processor_config.json", "preprocessor_config.json") if name else ():
-        with suppress(OSError):
-            if cached_file(name, file):
-                return name
-    base = adapter_base(name) if name and isinstance(source, str | os.PathLike) else None
-    return _stored_with(base) if base else None

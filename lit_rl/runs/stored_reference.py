@@ -124,7 +124,7 @@ def _put_back(module: GenerativeModule, stored: dict[str, Any], folder: str) -> 
     trusted, source = trusts_code(module), stored["source"]
     if source is None:
         source = blank_model(folder, False, trusted)
-        source = with_lora(source, stored["adapter"], ()) if stored["adapter"] else source
+        source = with_lora(source, stored["adapter"], (), with_vision=True) if stored["adapter"] else source
     module.reference = Reference(source, module.policy, stored.get("quantize"), trusted).beside(module.policy)
     _has_fingerprint(module.reference, stored)
     return module.reference

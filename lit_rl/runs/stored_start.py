@@ -77,6 +77,7 @@ class ExportedStart:
                 dtype=policy.frozen_dtype,
                 trust_remote_code=trusts_code(self.module),
                 frozen=True,
+                vision=self.module.hparams.get("vision"),
             )
             require(
                 not record["source"] or loaded.fingerprint == record["fingerprint"],
@@ -85,6 +86,7 @@ class ExportedStart:
             if not record["adapter"]:
                 loaded.model.requires_grad_(False)
             start = Policy(loaded, policy.frozen_dtype).frozen_copy()
+            start.processing = policy.processing
         shared = set(map(id, policy.parameters()))
         own = {name: p for name, p in start.named_parameters() if id(p) not in shared}
         require(

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from lit_rl.models.kernels import fp32_linear, in_panels, suits_panels
 from lit_rl.models.load import is_adapted
 from lit_rl.models.policy import Policy
-from lit_rl.models.towers import tower_parts
+from lit_rl.models.towers import tower_layers
 
 # The copies take at most this many bytes, or this share of a GPU. Layers that do not fit run as they are.
 ROOM, GPU_SHARE = 2**32, 1 / 4
@@ -42,10 +42,8 @@ class PreparedWeights:
         self._banned = torch.tensor(policy.banned, device=device) if policy.banned else None
         if policy.sharded:  # A sharded layer has its weights only while it runs.
             return
-        # A vision part runs only once, and what it makes must not depend on who asked first.
-        tower = nn.ModuleList(part for part in tower_parts(policy.core).values() if isinstance(part, nn.Module))
         with torch.autocast(device.type, enabled=False):
-            done = set(tower.modules())
+            done = tower_layers(policy.core)  # A picture's features must not depend on who asks for them first.
             done |= self._adapters(done) if is_adapted(policy.model) else set()
             done |= set(policy.core.get_encoder().modules()) if policy.has_encoder else set()  # It runs only once.
             for layer in policy.core.modules():

@@ -77,6 +77,11 @@ def _check_strategy(trainer: Trainer, network: Network) -> None:
         strategy.__class__ = FSDP2Strategy  # The same settings, with the sharding that it leaves to its user.
     if isinstance(strategy, FSDP2Strategy):
         require(trainer.precision != "16-mixed", "fsdp2 has no gradient scaler. Use precision='bf16-mixed'.")
+        require(
+            not network.trains_vision,
+            "fsdp2 cannot train a vision part: a rank without images would wait for the others' gradients for ever. "
+            "Use strategy='ddp', or leave `vision` frozen.",
+        )
         require(layer_stacks(network), f"{type(network.core).__name__} has no layers to shard. Use strategy='ddp'.")
         return
     require(

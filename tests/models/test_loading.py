@@ -203,24 +203,28 @@ def test_the_default_adapter_covers_the_language_model(family, adapted):
     assert_same(module, as_its_card_says("out"))
 
 
-def test_a_run_whose_default_adapter_covered_the_vision_tower_resumes():
+def as_an_earlier_release_saved_it(path="checkpoints/last.ckpt"):
+    """It had no `vision`, and gave the vision part, or adapters on it, to the optimiser."""
+    checkpoint = torch.load(path)
+    for arguments in (checkpoint["lit_rl"]["arguments"], checkpoint["lit_rl"]["settings"]):
+        del arguments["vision"]
+    Path(path).unlink()
+    torch.save(checkpoint, path)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_a_run_from_before_the_vision_part_was_frozen_opens_and_resumes(lora):
     save("gemma3")
-    whole, first = (tiny.module("DPO", source="base", lora={"r": 2, "target_modules": "all-linear"}) for _ in "ab")
+    whole, first = (tiny.module("DPO", source="base", lora=lora, vision="trained", lr=1e-3) for _ in "ab")
     first.load_state_dict(whole.state_dict())
     tiny.fit(whole, steps=2)
     tiny.fit(first, callbacks=[SafeCheckpoint()])
-    resumed = tiny.module("DPO", source="base", lora={"r": 2})
+    as_an_earlier_release_saved_it()
+    opened, resumed = lit_rl.load("."), tiny.module("DPO", source="base", lora=lora, lr=1e-3)
     tiny.fit(resumed, steps=2, ckpt_path="checkpoints/last.ckpt")
-    ours = {name: p for name, p in resumed.named_parameters() if p.requires_grad}
-    assert_close(ours, {name: whole.get_parameter(name) for name in ours}, atol=1e-7, rtol=0)
-
-
-def test_a_checkpoint_whose_default_adapter_covered_the_vision_tower_opens():
-    save("gemma3")
-    module = tiny.module("SFT", source="base", lora={"r": 2, "target_modules": "all-linear"}, lr=1e-2)
-    module.arguments["lora"] = {"r": 2}
-    tiny.fit(module, callbacks=[SafeCheckpoint()])
-    assert_close(tiny.weights(lit_rl.load(".")), tiny.weights(module))
+    for module, expected in ((opened, first), (resumed, whole)):
+        ours = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        assert_close(ours, {name: expected.get_parameter(name) for name in ours}, atol=1e-7, rtol=0)
 
 
 @pytest.mark.parametrize(("family", "lora"), [("qwen3_vl", None), ("mistral3", {"r": 2}), ("qwen3_5", {"r": 2})])

@@ -140,7 +140,7 @@ def test_beam_search_finds_the_best_two_tokens_that_its_beams_can(family):
 
     def best(start):
         logits = subject.logits(prompt + start, *pictures)[-1]
-        return logits.index_fill(0, torch.tensor(subject.policy.banned), -torch.inf).log_softmax(0).topk(2)
+        return logits.index_fill(0, torch.tensor(subject.policy.banned), -torch.inf).log_softmax(0).detach().topk(2)
 
     firsts = zip(*(x.tolist() for x in best([])), strict=True)
     pairs = [(score + float(then.values[0]), [t, int(then.indices[0])]) for score, t in firsts if (then := best([t]))]
