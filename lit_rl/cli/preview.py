@@ -10,6 +10,7 @@ from rich.text import Text
 
 from lit_rl.algorithms import OnlineAlgorithm
 from lit_rl.cli.app import App
+from lit_rl.cli.trivial_replies import show_trivial_replies
 from lit_rl.datamodules.serving.loader import Loader, Position
 from lit_rl.datamodules.serving.store import Split
 from lit_rl.datamodules.serving.views import Record
@@ -124,6 +125,7 @@ def _show_rollout(module: OnlineAlgorithm, prompts: Prompts) -> None:
     if rollout.group_size > 1:
         flat = flat_groups(rollout.rewards, rollout.scored, rollout.group_size)
         show(f"{int(flat.sum())} of {len(flat)} groups have equal rewards, and so teach nothing.")
+    show_trivial_replies(module, rollout)
 
 
 def run(command: str, args: list[str]) -> None:

@@ -226,7 +226,7 @@ def test_preview_shows_tokens_and_counts_and_writes_nothing(cli, saved):
 def test_preview_of_a_rollout(cli, online):
     flat = {"class_path": "Constant", "init_args": {"value": 0.25, "name": "[red]"}}
     output = cli("preview", *online, f"--model.reward={json.dumps([flat])}")
-    assert "[red]" in output and output.count("0.250") == 56 and "7 of 7 groups have equal rewards" in output
+    assert "[red]" in output and output.count("0.250") == 56 + 8 and "7 of 7 groups have equal rewards" in output
 
 
 def test_report_overlays_runs_in_progress_and_keeps_text_as_text(cli, online):
