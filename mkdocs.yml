@@ -37,6 +37,7 @@ nav:
       - algorithms/ilql.md
       - algorithms/sft.md
       - algorithms/dpo.md
+      - algorithms/online-dpo.md
       - algorithms/kto.md
       - algorithms/reward-model.md
   - models.md

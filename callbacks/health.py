@@ -9,6 +9,7 @@ from lightning import Trainer
 
 from lit_rl.algorithms.base import Algorithm
 from lit_rl.algorithms.online import OnlineAlgorithm
+from lit_rl.algorithms.online_dpo import OnlineDPO
 from lit_rl.callbacks.recorder import Recorder
 from lit_rl.errors import require_at_least, require_choice, require_positive
 from lit_rl.runs.folder import WARNINGS, append_rows, rewind_rows
@@ -83,6 +84,8 @@ class HealthMonitor(Recorder):
         for check, message in self._faults(module, self._first, now):
             if check not in (*self.raised, *self.ignore):
                 self.raised.append(check)
+                if isinstance(module, OnlineDPO):
+                    message = message.replace("kl_coef", "beta").replace(" set kl_target,", "")
                 row = {"step": trainer.global_step, "check": check, "message": message}
                 append_rows(self.folder(trainer) / WARNINGS, [row])
                 warnings.warn(f"Step {trainer.global_step}: {message}", stacklevel=1)

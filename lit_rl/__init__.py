@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lit_rl.algorithms import RLOO as RLOO
     from lit_rl.algorithms import SFT as SFT
     from lit_rl.algorithms import Distill as Distill
+    from lit_rl.algorithms import OnlineDPO as OnlineDPO
     from lit_rl.algorithms import RewardModel as RewardModel
     from lit_rl.check.engine import check_engine as check_engine
     from lit_rl.engines.vllm import VLLM as VLLM

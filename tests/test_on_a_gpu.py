@@ -34,6 +34,7 @@ RUNS = {
     "PPO": ("llama", "32-true", EPISODES | {"max_turns": 2, "update_epochs": 2}),
     "RLOO": ("gpt2", "bf16-mixed", SHORT | PAIRED | {"max_lag": 1, "kl_estimator": "k3"}),
     "REINFORCE": ("t5", "32-true", SHORT),
+    "OnlineDPO": ("gpt2", "bf16-mixed", SHORT | {"updates_per_epoch": 2}),
     "Distill": ("gemma2", "bf16-mixed", SHORT),
     "SFT": ("llama", "bf16-mixed", SHORT | LORA | {"dtype": "bf16", "activation_checkpointing": True}),
     "DPO": ("bart", "bf16-mixed", SHORT),

@@ -110,7 +110,7 @@ PROMPTS = ["a", "the cat", "hello there you", "so", "what is it?", "one two", "z
 REPLIES = [" dog", " sat down.", " are", " it goes on", " a hat", " three", "s run"]
 SCORED = [{"prompt": p, "completion": r, "reward": len(r) / 7} for p, r in zip(PROMPTS, REPLIES, strict=True)]
 PAIRS = [{"prompt": p, "chosen": r, "rejected": r[::-1] + "x"} for p, r in zip(PROMPTS, REPLIES, strict=True)]
-ONLINE = ["PPO", "GRPO", "RLOO", "REINFORCE"]
+ONLINE = ["PPO", "GRPO", "RLOO", "REINFORCE", "OnlineDPO"]
 POLICIES = [*ONLINE, "SFT", "DPO", "ILQL"]
 ALGORITHMS = [*POLICIES, "RewardModel"]
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lit_rl.algorithms.ilql import ILQL as ILQL
     from lit_rl.algorithms.kto import KTO as KTO
     from lit_rl.algorithms.online import OnlineAlgorithm as OnlineAlgorithm
+    from lit_rl.algorithms.online_dpo import OnlineDPO as OnlineDPO
     from lit_rl.algorithms.ppo import PPO as PPO
     from lit_rl.algorithms.reinforce import REINFORCE as REINFORCE
     from lit_rl.algorithms.reward_model import RewardModel as RewardModel

@@ -11,6 +11,7 @@ from torch import Tensor
 from lit_rl.algorithms.generative import GenerativeAlgorithm
 from lit_rl.errors import require_positive
 from lit_rl.models.load import Source
+from lit_rl.models.reference import load_reference
 from lit_rl.objectives import kto_loss
 from lit_rl.rewards.base import Rewards
 from lit_rl.training.evaluation import Evaluation
@@ -29,6 +30,7 @@ class KTO(GenerativeAlgorithm):
         beta: The higher, the closer the policy stays to the reference.
         desirable_weight: The weight of a good row's loss. Raise it if good rows are few.
         undesirable_weight: The same for a bad row.
+        reference: Another model to stay close to, with the policy's vocabulary. By default the policy's start.
     """
 
     view = "labelled"
@@ -44,10 +46,12 @@ class KTO(GenerativeAlgorithm):
         beta: float = 0.1,
         desirable_weight: float = 1.0,
         undesirable_weight: float = 1.0,
+        reference: Source | None = None,
         **kwargs: Any,
     ) -> None:
         require_positive(beta=beta, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
         super().__init__(policy, reward, **kwargs)
+        self.reference = load_reference(reference, self.policy, self.tokenizer, None, self.hparams["trust_remote_code"])
         self.beta, self.desirable_weight, self.undesirable_weight = beta, desirable_weight, undesirable_weight
         self.z = 0.0
 

@@ -17,7 +17,7 @@ from lit_rl.models.head import TokenStats
 from lit_rl.models.load import Source
 from lit_rl.models.policy import Policy
 from lit_rl.models.reference import load_reference
-from lit_rl.objectives import adapt_kl_coef, clipped_policy_loss, is_clipped, later_kl, sampled_kl
+from lit_rl.objectives import adapt_kl_coef, best_and_worst, clipped_policy_loss, is_clipped, later_kl, sampled_kl
 from lit_rl.rewards.base import Rewards
 from lit_rl.rollouts.prompts import Row
 from lit_rl.rollouts.refusals import Agent, Environments, check_chat, make_rules
@@ -40,7 +40,7 @@ if TYPE_CHECKING:  # A run without an engine does not import it.
 
 
 class OnlineAlgorithm(GenerativeAlgorithm):
-    """The base of PPO, GRPO, RLOO, REINFORCE and Distill. Its hooks are `rollout`, `advantages` and `loss`.
+    """The base of every algorithm that samples as it trains. Its hooks are `rollout`, `advantages` and `loss`.
 
     Args:
         policy: A hub name, a folder, an earlier export or adapter, or a transformers model.
@@ -84,6 +84,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     whole_groups = False
     samples_itself = True
     needs_reward: ClassVar[bool] = True
+    in_pairs: ClassVar[bool] = False  # whether `loss` gets only each group's highest advantage, and then its lowest
     keeps_states: ClassVar[bool] = False  # whether `rollout` wants the sampler's hidden states, as PPO's values do
 
     def __init__(
@@ -213,9 +214,10 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         )
         # A response that no reward scored has no advantage, and nor has a token that is not an action.
         advantages = torch.where(whole.scored[:, None], advantages.reshape(len(whole), -1), 0)
+        pairs = best_and_worst(advantages.sum(1), whole.group_size) if self.in_pairs else None
         advantages = torch.where(whole.mask, self.token_advantages(advantages, whole), 0)
         seed, limit = (self.seed, self.global_step), self.max_update_kl
-        updates = updates_of(rollouts, advantages, self.update_epochs, self.updates_per_epoch, seed)
+        updates = updates_of(rollouts, advantages, self.update_epochs, self.updates_per_epoch, seed, pairs)
         updates = with_anchors(updates, self.updates_per_epoch, whole, self)
         return Plan(updates, metrics, accepts=lambda found: limit is None or found.get("update_kl", 0) <= limit)
 

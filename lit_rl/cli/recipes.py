@@ -10,5 +10,6 @@ def run(command: str, args: list[str]) -> None:
     if chosen:
         print(recipes()[chosen].read_text(encoding="utf-8"), end="")
         return
+    width = max(map(len, recipes())) + 2
     for name, path in recipes().items():
-        print(f"{name:20}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"{name:{width}}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")

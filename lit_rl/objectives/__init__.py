@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from lit_rl.objectives.kl import adapt_kl_coef as adapt_kl_coef
     from lit_rl.objectives.kl import later_kl as later_kl
     from lit_rl.objectives.kl import sampled_kl as sampled_kl
+    from lit_rl.objectives.preferences import best_and_worst as best_and_worst
     from lit_rl.objectives.preferences import bradley_terry_loss as bradley_terry_loss
     from lit_rl.objectives.preferences import ipo_loss as ipo_loss
     from lit_rl.objectives.preferences import kto_loss as kto_loss

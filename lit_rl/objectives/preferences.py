@@ -5,6 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def best_and_worst(advantages: Tensor, group_size: int) -> Tensor:
+    """`[N]` → `[pairs, 2]`: the places of each group's highest and lowest. Of equals, the first is taken.
+
+    A group gives a pair only if one is above 0 and the other below, so an unscored sample is never in one.
+    """
+    groups = advantages.view(-1, group_size)
+    starts = torch.arange(0, len(advantages), group_size, device=advantages.device)
+    places = starts[:, None] + torch.stack([groups.argmax(1), groups.argmin(1)], 1)
+    return places[(groups.amax(1) > 0) & (groups.amin(1) < 0)]
+
+
 def bradley_terry_loss(margin: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """−(1 − ε) log σ(m) − ε log σ(−m), where ε is the chance that a pair is labelled the wrong way round."""
     return -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)

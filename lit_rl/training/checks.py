@@ -22,6 +22,12 @@ def warn_if_idle(reason: str, **given: bool) -> None:
         warnings.warn(f"{' and '.join(names)} can have no effect, because {reason}.", stacklevel=1)
 
 
+def refuse_changes(given: dict[str, Any], mend: str, **fixed: Any) -> None:
+    """Take out of `given` the settings that a subclass fixes. Stored settings repeat those, which is no change."""
+    for name, value in fixed.items():
+        require(given.pop(name, value) == value, f"`{name}` cannot be set. {mend}")
+
+
 def check_batch(batch: object) -> None:
     require(
         isinstance(batch, Batch),

@@ -26,7 +26,7 @@ from lit_rl.training.checks import check_accumulation, check_batch
 from lit_rl.training.clock import Clock
 from lit_rl.training.lightning_habits import Reporter
 from lit_rl.training.room import Room
-from lit_rl.training.updates import Update
+from lit_rl.training.updates import CHOSEN, Update
 from lit_rl.types import Batch, Rows, Sample, UpdatePart
 
 
@@ -85,7 +85,8 @@ class Step(LightningModule):
     def micro_batches(self, rows: Rows) -> list[Any]:
         """The pieces of `rows` that go through the model together, not always in order."""
         tokens = min(filter(None, (self.micro_batch_tokens, self.room.limits.tokens)), default=None)
-        return micro_batches(rows, self.micro_batch_size, tokens, self.whole_groups, self.network.packs)
+        whole_groups = self.whole_groups or CHOSEN in rows.extras
+        return micro_batches(rows, self.micro_batch_size, tokens, whole_groups, self.network.packs)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         check_batch(batch)

@@ -62,6 +62,7 @@ class _Online(_Generative, Protocol):
     updates_per_epoch: int
     kl_estimator: str
     keeps_states: bool
+    in_pairs: bool
     engine: object
     max_lag: int
 
@@ -86,7 +87,10 @@ def run_of(module: Planned, findings: Findings, devices: Devices, trains: bool =
             sampled = _sampled(generative, needs, findings, rows, trains)
         if online and sampled:
             group, trained = online.group_size, _sampled(online, needs, findings, rows, trains, evaluates=not trains)
-            batch = Sequences(math.ceil(trained.rows / online.updates_per_epoch), trained.prompt, trained.reply, group)
+            size = math.ceil(trained.rows / online.updates_per_epoch)
+            if trains and online.in_pairs:
+                group, size = 2, 2 * math.ceil(rows / online.updates_per_epoch)
+            batch = Sequences(size, trained.prompt, trained.reply, group)
     exact_kl = bool(online and reference and online.kl_estimator == "exact")
     served = bool(trains and online and online.engine)
     make = module.optimisers.make
@@ -105,7 +109,7 @@ def run_of(module: Planned, findings: Findings, devices: Devices, trains: bool =
         online=bool(online),
         exact_kl=exact_kl,
         batch=batch,
-        unit=group if module.whole_groups else 1,
+        unit=group if module.whole_groups or (trains and online and online.in_pairs) else 1,
         size=module.micro_batch_size,
         tokens=module.micro_batch_tokens,
         sampled=sampled,

@@ -26,7 +26,8 @@ def first_half(completion_ids):
 @pytest.mark.parametrize("family", ["gpt2", "t5"])
 @pytest.mark.parametrize("algorithm", tiny.ONLINE)
 def test_a_toy_reward_rises_from_chance(algorithm, family):
-    settings = {"lr": 3e-3, "group_size": 4, "kl_coef": 0.001, "sampling": Sampling(max_new_tokens=4)}
+    settings = {"lr": 3e-3, "group_size": 4, "sampling": Sampling(max_new_tokens=4)}
+    settings |= {"beta" if algorithm == "OnlineDPO" else "kl_coef": 0.001}
     module = tiny.module(algorithm, family, reward=first_half, **settings)
     rewards = tiny.fit(module, tiny.PROMPTS * 8, steps=15 if algorithm == "PPO" else 30, batch_size=8)["reward"]
     assert rewards[0] < 0.45
@@ -48,8 +49,10 @@ def test_the_defaults_work_on_one_row(algorithm):
     assert not torch.equal(tiny.weights(module), before)
 
 
-@pytest.mark.parametrize("estimator", ["exact", "k1", "k3"])
-@pytest.mark.parametrize("algorithm", tiny.ONLINE)
+@pytest.mark.parametrize(
+    ("algorithm", "estimator"),
+    [(name, kind) for name in tiny.ONLINE for kind in ("exact", "k1", "k3") if name != "OnlineDPO" or kind == "k1"],
+)
 def test_step_zero(algorithm, estimator):
     history = tiny.fit(tiny.module(algorithm, "bart", kl_estimator=estimator, lr=1e-2), steps=3)
     assert abs(history["kl"][0]) < 1e-5 < abs(history["kl"][2])

@@ -69,15 +69,15 @@ def test_it_says_when_this_machines_disk_or_memory_is_too_small(plan, monkeypatc
     assert "more than is free on this disk" in printed and "than this one's 2.0 GB" in printed
 
 
-@pytest.mark.parametrize("algorithm", ["PPO", "DPO", "ILQL", "RewardModel", "Distill"])
+@pytest.mark.parametrize("algorithm", ["PPO", "DPO", "ILQL", "RewardModel", "Distill", "OnlineDPO"])
 def test_a_plan_without_weights_is_that_of_the_run(plan, algorithm):
     for name in ("llama", "classifier"):
         tiny.model(name).save_pretrained(name)
         tiny.tokenizer_for(name).save_pretrained(name)
-    settings = {"teacher": "llama"} if algorithm == "Distill" else {}
+    settings = {"teacher": "llama"} if algorithm == "Distill" else {"reference": "llama"} if algorithm == "DPO" else {}
     flags = [f"--model={algorithm}", f"--model.{'backbone' if algorithm == 'RewardModel' else 'policy'}=llama"]
     flags += [f"--model.{name}={value}" for name, value in settings.items()]
-    if algorithm in ("PPO", "Distill"):
+    if algorithm in ("PPO", "Distill", "OnlineDPO"):
         settings["reward"] = rewards.Classifier("classifier", 1)
         flags += ["--model.reward=Classifier", "--model.reward.model=classifier", "--model.reward.label=1"]
         flags += ["--model.sampling.max_new_tokens=6"]

@@ -102,6 +102,7 @@ def test_a_divided_episode_matches_a_naive_loop_and_counts_once(micro_batch_size
     [
         ("REINFORCE", {"max_lag": 1}),
         ("PPO", {"kl_estimator": "k3", "updates_per_epoch": 2, "update_epochs": 1}),
+        ("OnlineDPO", {"reward": lambda completions: [7 * i for i in range(len(completions))]}),  # It breaks any tie.
         ("Distill", {"teacher": tiny.model("gpt2", vocab_size=len(TOKENIZER))}),
     ],
 )
