@@ -5,8 +5,10 @@ The openings are model-written. They are longer, they stop in mid-phrase, and ab
 
 import argparse
 import json
-from itertools import pairwise
+import math
+from itertools import combinations, pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -69,7 +71,16 @@ def measure(name: str) -> dict[str, Any]:
         kl += float((ours.exp() * (ours - theirs)).sum(2)[running].sum())
     scores = [r["score"] if r["label"] == "POSITIVE" else 1 - r["score"] for r in judge(texts, batch_size=32)]
     figures = {"positive": sum(scores) / len(texts), "kl": kl / len(texts), "distinct_2": len(set(pairs)) / len(pairs)}
-    return figures | {"texts": texts}
+    return figures | {"texts": texts, "scores": scores}
+
+
+def best_of(n: int, scores: list[float]) -> tuple[float, float]:
+    """The KL and the reward of sampling `n` responses and keeping the best. The KL is an upper bound.
+
+    The reward is the mean over every choice of `n` among an opening's samples.
+    """
+    groups = [scores[start : start + SAMPLES] for start in range(0, len(scores), SAMPLES)]
+    return math.log(n) - (n - 1) / n, fmean(max(some) for group in groups for some in combinations(group, n))
 
 
 def measured(run: Path) -> dict[str, Any]:
@@ -80,10 +91,32 @@ def measured(run: Path) -> dict[str, Any]:
     return json.loads(file.read_text())
 
 
+def draw(points: list[tuple[str, float, float]], best: dict[int, tuple[float, float]], file: Path) -> None:
+    """Points with the same name share a colour."""
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(*zip(*best.values(), strict=True), ".--", color="grey", label="best of n, untrained (KL is a bound)")
+    for n, place in best.items():
+        axes.annotate(f"n = {n}" if n > 1 else "untrained", place, (6, -6), textcoords="offset points", color="grey")
+    for name in dict.fromkeys(point[0] for point in points):
+        axes.plot(*zip(*(point[1:] for point in points if point[0] == name), strict=True), "o", label=name)
+    axes.set(xlabel="KL (nats per response)", ylabel="P(positive) on the harder openings")
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(file, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", type=Path, default=[Path("runs/quickstart")], help="run folders")
-    parser.add_argument("--plot", type=Path, help="draw reward against KL, with the untrained model too")
+    parser.add_argument("--plot", type=Path, help="draw reward against KL, with the untrained model's best of n")
+    parser.add_argument(
+        "--point",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("NAME", "KL", "POSITIVE"),
+        help="an earlier result",
+    )
     options = parser.parse_args()
     results = {"untrained": measure(START)} if options.plot else {}
     results |= {run.name: measured(run) for run in options.runs}
@@ -93,13 +126,11 @@ def main() -> None:
         )
         print(*(f"  {text!r}" for text in found["texts"][:: 4 * SAMPLES]), sep="\n")
     if options.plot:
-        figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-        axes = figure.subplots()
-        for name, found in results.items():
-            axes.plot(found["kl"], found["positive"], "o", label=name)
-        axes.set(xlabel="KL (nats per response)", ylabel="P(positive) on the harder openings")
-        axes.legend(frameon=False)
-        figure.savefig(options.plot, dpi=110)
+        best = {n: best_of(n, results["untrained"]["scores"]) for n in (1, 2, 4, SAMPLES)}
+        for n, (kl, positive) in best.items():
+            print(f"best of {n}: P(positive) {positive:.3f}, KL at most {kl:.2f}")
+        points = [(name, found["kl"], found["positive"]) for name, found in results.items() if name != "untrained"]
+        draw([(name, float(kl), float(positive)) for name, kl, positive in options.point] + points, best, options.plot)
 
 
 if __name__ == "__main__":
