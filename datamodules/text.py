@@ -268,9 +268,8 @@ class TextDataModule(Serving):
             elif self._forms == {"instruction"} and is_bare and self._joins_turns:
                 self._framing = replace(self._framing, prompt_template=BARE + layouts.SEPARATOR)
             else:
-                if (
-                    self._forms - {"images"} == {"chat"} and may_chat and wanted[0] == "train"
-                ):  # This changes none of those rows.
+                all_chats = self._forms - {"images"} == {"chat"}
+                if all_chats and may_chat and wanted[0] == "train":  # This changes none of those rows.
                     self._framing = replace(self._framing, as_chat=True)
                     needs = self._with_framing(needs)
                 self.splits = splits | {split: self._prepare_split(needs, split, device) for split in wanted[1:]}

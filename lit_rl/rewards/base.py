@@ -43,7 +43,7 @@ class Reward:
     on_error: str = "raise"
     relative: bool = False  # whether its scores are ranks, which mean nothing outside their group
     needs: tuple[str, ...] = ()  # columns that it reads through **kwargs, to be checked before training
-    reads_pictures = False  # whether its messages keep their image parts, which hold `Picture`s
+    reads_pictures = False  # whether it gets `Picture`s, in its messages' image parts and inside **kwargs
 
     def __init__(
         self,

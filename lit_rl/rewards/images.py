@@ -12,14 +12,16 @@ from lit_rl.user_code import keywords_of
 
 def as_it_sees(reward: Reward, function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """Images are decoded for a reward that names their column. Inside **kwargs, they are decoded if they are read."""
-    changed = {}
+    changed: dict[str, Any] = {}
+    reads_pictures = reward.unwrapped.reads_pictures
     for name, values in arguments.items():
-        if name.lower() in ("prompts", "completions") and not reward.unwrapped.reads_pictures:
+        if name.lower() in ("prompts", "completions") and not reads_pictures:
             changed[name] = list(map(text_only, values))
         elif name.lower() in IMAGE_COLUMNS:
             values = [[] if value is None and name.lower() == "images" else value for value in values]
-            is_named = name in keywords_of(function)[0]
-            changed[name] = opened(values) if is_named or not any(map(_has_picture, values)) else _Undecoded(values)
+            if name in keywords_of(function)[0]:
+                values = opened(values)
+            changed[name] = _Undecoded(values) if any(map(_has_picture, values)) and not reads_pictures else values
     return arguments | changed
 
 

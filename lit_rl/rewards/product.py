@@ -23,6 +23,8 @@ class Product(Reward):
         weight: The product's weight in the sum.
     """
 
+    reads_pictures = True  # Each factor is then given images in its own way.
+
     def __init__(self, factors: list[Reward | RewardFunction], name: str = "product", weight: float = 1.0) -> None:
         super().__init__(name=name, weight=weight)
         self.factors = WeightedSum(factors).parts
