@@ -49,7 +49,7 @@ def test_each_task_is_judged_by_its_own_reward():
 def test_a_module_can_ask_for_tools_and_for_room_for_an_episode():
     class Agent(lit_rl.RLOO):
         def needs(self):
-            return replace(super().needs(), tools=[{"name": "add"}], episode_tokens=500)
+            return replace(super().needs(), codec=self.codec.framed(tools=[{"name": "add"}]), episode_tokens=500)
 
     settings = {"chat_template": "{{ tools[0].name }}:{{ messages[0].content }}"}
     module, split = tiny.prepared(["hi"], Agent, settings=settings)
