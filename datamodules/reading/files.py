@@ -16,6 +16,7 @@ from lit_rl.errors import UsageError, require
 
 # Characters. A row of a million tokens is about a quarter of this.
 MAX_ROW_SIZE = 2**24
+PARQUET_BYTES = 2**23  # About so many are read at a time, since a row may hold images.
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".xlsx")
 _ENDINGS = (*SUFFIXES, *(f"{suffix}.gz" for suffix in _TEXT_SUFFIXES))
@@ -136,7 +137,11 @@ def _parquet(path: Path) -> Located:
 
     try:
         with path.open("rb") as file:
-            rows = (row for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            widest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+            batches = table.iter_batches(min(PARQUET_BYTES // (widest + 1) + 1, 1024))
+            rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file ({error}). Write it again.") from error

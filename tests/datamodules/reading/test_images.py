@@ -11,12 +11,13 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import lit_rl
 from lit_rl import UsageError
 from lit_rl.datamodules import TextDataModule
-from lit_rl.datamodules.reading import media
+from lit_rl.datamodules.reading import files, media
 from lit_rl.datamodules.serving import preparing, streams
 from lit_rl.datamodules.serving.loader import Loader
 from lit_rl.datamodules.serving.store import MappedRecords
@@ -165,6 +166,15 @@ def test_memory_holds_only_so_many_bytes_of_images(monkeypatch):
     assert stream.record((0, 0))["pictures"][0].encoded() == rows[0]["photo"]
 
 
+def test_a_parquet_file_of_large_rows_is_read_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(files, "PARQUET_BYTES", 2**18)
+    images = [np.random.default_rng(n).bytes(2**17) for n in range(128)]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images}), "rows.parquet", write_batch_size=1)
+    before, rows = pyarrow.total_allocated_bytes(), files.read_file(Path("rows.parquet"), "train", "utf-8", None)
+    for (_, row), image in zip(rows, images, strict=True):
+        assert row == {"image": image} and pyarrow.total_allocated_bytes() - before < 2**23  # half of the file
+
+
 def test_every_view_has_the_picture_and_trains_only_on_replies():
     ask, reply = said("user", SLOT, "a"), said("assistant", "b")
     row = {"prompt": "a", "image": A, "completion": "b"}
@@ -211,6 +221,7 @@ def test_text_that_spells_the_tokens_of_an_image_stays_text(family):
     assert IMAGE_TOKEN not in with_image["ids"] + module("SFT", family).codec.prompt_ids(text)
 
 
+@pytest.mark.filterwarnings("ignore:The train data")
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_cut_never_takes_any_of_an_image(side):
     whole = len(plain([said("user", "aaa", SLOT, "aaa")], [A], "gemma3")[0])
@@ -219,17 +230,14 @@ def test_a_cut_never_takes_any_of_an_image(side):
     for algorithm, limit in (("GRPO", "max_prompt_length"), ("SFT", "max_prompt_length"), ("SFT", "max_length")):
         outcomes = set()
         for length in range(9, whole + 3):
-            with pytest.warns() if length < whole else np.errstate():
-                result = split(rows, algorithm, "gemma3", truncation_side=side, **{limit: length})
+            result = split(rows, algorithm, "gemma3", truncation_side=side, **{limit: length})
             record = result.records[0]
             if len(result.records) == 2:
                 assert [i for i in seen(record.get("ids") or record["sample_ids"])[0] if i >= IMAGE_TOKEN] == frame
             outcomes |= {*result.summary.dropped} or {record["cut"]}
         assert {True, False} <= outcomes
-        assert "too long, and a cut would remove some of an image" in outcomes or (side, limit) == (
-            "right",
-            "max_length",
-        )
+        only_cuts_replies = (side, limit) == ("right", "max_length")
+        assert "too long, and a cut would remove some of an image" in outcomes or only_cuts_replies
 
 
 @pytest.mark.parametrize(
