@@ -45,6 +45,7 @@ nav:
   - chats.md
   - images.md
   - rewards.md
+  - judges.md
   - episodes.md
   - tools.md
   - own-agent.md

@@ -64,6 +64,13 @@ class Predict(Responding):
             rows = list(pairs(groups, config["margin"], table) if config["pairs"] else self._output_rows(groups, table))
             write_output(output, rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
+        chosen = {id(sample) for group in groups for sample in group}
+        is_chosen = [id(sample) in chosen for sample in samples]
+        if module.view != "texts" and (ranks := module.reward.ranking):
+            show(f"{', '.join(ranks)} only ranks within a group, so it counts in neither the mean nor pass@k.")
+            samples = module.reward.without_ranks(samples)
+        if scores := [sample["reward"] for sample in compress(samples, is_chosen) if sample.get("reward") is not None]:
+            show(f"Mean reward: {fmean(scores):.3f} over {len(scores)} responses")
         if config["candidates"] > 1 and not chooses:
             headline = deciding_reward(module.reward, module.pass_by, samples)
             chances = {name: x for name, x in pass_at_k(samples, headline).items() if ("/" in name) != bool(headline)}
@@ -128,8 +135,6 @@ def _show(groups: list[list[Sample]], limit: int) -> None:
         width = 2 if rewards(group) else 1
         show(as_text(group[0]["prompt"]))
         show_table("", ["Response", "Reward"][:width], [row[:width] for row in rows])
-    if scores := rewards([sample for group in groups for sample in group]):
-        show(f"Mean reward: {fmean(scores):.3f} over {len(scores)} responses")
 
 
 def run(command: str, args: list[str]) -> None:

@@ -76,3 +76,8 @@ def test_perplexity_weighs_texts_by_size_and_its_interval_covers():
         low, high = perplexities(3.0 * sizes, random.normal(3.2, 0.3, 40) * sizes, sizes).interval()
         covered += low <= math.exp(3.2) - math.exp(3) <= high
     assert 930 <= covered <= 970
+
+
+if __name__ == "__main__":  # the manual's table
+    for kind in [(0, False, 1), (0, True, 1), (-2, True, 1), (-2, True, 4)]:
+        print(kind, [f"{coverage(prompts, *kind):.1%}" for prompts in (10, 20, 50, 200)])

@@ -223,6 +223,15 @@ def test_validation_leaves_ranks_out_of_its_means(server):
     assert not [name for name in metrics if "reward" in name or "pass" in name]
 
 
+def test_predict_leaves_ranks_out_of_its_mean(server, cli, saved):
+    judge = {"class_path": "Judge", "init_args": {"model": "m", "rubric": "r", "url": server.url, "per_group": True}}
+    flags = "--model=GRPO", f"--model.policy={saved('gpt2')}", "--model.sampling.max_new_tokens=4", "--candidates=2"
+    alone = cli("predict", *flags, f"--model.reward={json.dumps(judge)}", "--prompts=so")
+    assert "Mean reward" not in alone and "pass@1" not in alone
+    both = json.dumps([judge, {"class_path": "Constant", "init_args": {"value": 2}}])
+    assert "Mean reward: 2.000 over 1 " in cli("predict", *flags, f"--model.reward={both}", "--prompts=so", "--best")
+
+
 def test_ranks_need_groups(server):
     with pytest.raises(UsageError, match="ranks the samples of a prompt, but there is only one"):
         tiny.fit(tiny.module("PPO", reward=Judge("m", "r", url=server.url, per_group=True)))
