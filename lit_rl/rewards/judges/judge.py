@@ -65,6 +65,8 @@ class Judge(Reward):
         on_error: After the last try, "raise" ends the run, and "skip" leaves those samples unscored.
     """
 
+    reads_pictures = True
+
     def __init__(
         self,
         model: Source,
