@@ -37,7 +37,7 @@ def with_images(example: Example, images: Any = None, read: Read = read_held) ->
     example = replace(example, columns=read_columns(example.columns, read))
     has_parts = bool(image_parts(example.turns) or image_parts(example.rejected))
     own = example.columns.get("images")
-    given = own if not is_empty(own) else [] if has_parts or is_empty(images) else images
+    given: Any = own if not is_empty(own) else [] if has_parts or is_empty(images) else images
     if not has_parts and not given:
         markers = sum(str(turn).count(MARKER) for turn in _prompt_texts(example))
         require(
