@@ -8,13 +8,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lit_rl.text.media import text_only
+
 _DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 def as_text(value: Any) -> str:
     """A string as it is, or chat messages as one line each."""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return "\n".join(f"{message.get('role')}: {message.get('content')}{_calls_in(message)}" for message in value)
+        return "\n".join(f"{m.get('role')}: {m.get('content')}{_calls_in(m)}" for m in text_only(value, "[image]"))
     return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
 
 
@@ -35,6 +37,12 @@ def response_of(sample: dict[str, Any]) -> str:
         lines.append(f"⟦{turn['reply']}⟧{earned}{gap}{observation}".rstrip())
     unread = sample["turns"][-1]["observation"] not in ("", [{"role": "user", "content": ""}])
     return "\n".join(lines) + " (came after the last reply)" * unread
+
+
+def observed_in(sample: dict[str, Any]) -> list[Any]:
+    """The messages that an episode's world or agent sent."""
+    heard = (turn.get("sent") or turn["observation"] for turn in sample.get("turns", ()))
+    return [message for messages in heard if isinstance(messages, list) for message in messages]
 
 
 def _calls_of(sample: dict[str, Any]) -> str:

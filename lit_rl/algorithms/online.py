@@ -142,6 +142,8 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         )
         if rules.factories:
             self.reward.inputs += ("environments",)
+        if rules.interactive and self.policy.processing:
+            self.reward.inputs += ("images",)
         require(
             not rules.agent or self.tokenizer.chat_template,
             "An agent sends chats, but the tokenizer has no chat template. Use a chat model, or set `chat_template`.",

@@ -62,7 +62,7 @@ class WeightedSum:
         """`columns` maps each name to the first row that has it."""
         for name, origin in columns.items():
             require(
-                not self or name.lower() not in self.inputs,
+                not self or name.lower() not in self.inputs or name.lower() == "images",  # Episodes add to those.
                 f"{origin}: a reward is given its own `{name.lower()}`, which would hide the column `{name}`. "
                 f"Give the column another name, as in columns={{'my_{name.lower()}': {name!r}}}.",
             )

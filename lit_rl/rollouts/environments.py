@@ -1,4 +1,4 @@
-"""What a reply goes to: a user's environment, tools, or both. Text comes in and text goes out; there are no tokens."""
+"""What a reply goes to: a user's environment, tools, or both. Text comes in, and text or pictures go out."""
 
 import asyncio
 import copy
@@ -11,10 +11,13 @@ from typing import Any
 from lit_rl.errors import RewardError, UsageError, require
 from lit_rl.rewards.calling import checked_score
 from lit_rl.rollouts.calls import Caller, Lost
+from lit_rl.rollouts.contents import BadImage, Content, as_text
 from lit_rl.rollouts.episode_rules import Rules
+from lit_rl.rollouts.handing import for_environment
 from lit_rl.rollouts.observations import Observation, Outcome
 from lit_rl.rollouts.stage import TOOL, Stock
-from lit_rl.rollouts.tools import as_text, problem_with_call
+from lit_rl.rollouts.tools import problem_with_call
+from lit_rl.text.media import pictures_in
 from lit_rl.text.messages import Message
 from lit_rl.text.replies import ParsedReply, ToolCall
 from lit_rl.types import Prompt
@@ -31,7 +34,7 @@ class World:
         self.stock = Stock(schemas=rules.tools.schemas)
         self._closing: asyncio.Future[None] | None = None
 
-    async def open(self, prompt: Prompt, columns: dict[str, Any], seed: int) -> str | list[Message] | None:
+    async def open(self, prompt: Prompt, columns: dict[str, Any], seed: int) -> Content | list[Message] | None:
         """Make and reset the environment, and return what it adds to the prompt."""
         if not self.rules.factories:
             return None
@@ -48,6 +51,8 @@ class World:
         arguments = self._for_reset(prompt, columns, seed)
         with self._blamed("in `reset`"):
             added = await self.caller.call("reset", **arguments)
+        if _has_pictures(added):
+            return added
         if isinstance(added, list) and all(isinstance(part, dict) and "role" not in part for part in added):
             return as_text(added) if added else None
         return self._observed(added, is_chat=not isinstance(added, str)) if added is not None else None
@@ -118,13 +123,18 @@ class World:
         messages: list[Message] = []
         outcome = Outcome(messages)
         for call in calls:
-            content, problem = "", outcome.failure or problem_with_call(call, self.stock.schemas)
+            content: Content = ""
+            problem = outcome.failure or problem_with_call(call, self.stock.schemas)
             try:
                 content = "" if problem else await self.caller.call(TOOL + call.name, **call.arguments)
             except Lost as error:
                 problem = str(error)
                 if self.rules.factories:
                     outcome.over, outcome.failure = True, f"The tool {call.name} failed. {error}"
+            except BadImage as error:  # The model may have drawn it, so the run goes on. It is no answer, though.
+                problem, outcome.over = str(error), True
+                outcome.failure = f"The tool {call.name} returned a bad image for {self.origin}. {error}"
+                self.rules.warn_once(BadImage.__name__, f"{outcome.failure} Such episodes go unscored, as `failed`.")
             except RewardError:  # as from an MCP server that is gone
                 raise
             except Exception as error:
@@ -159,17 +169,24 @@ class World:
                 f"{self._name} needs `{name}` in `reset`, but {self.origin} has only {', '.join(offered)}. Add that "
                 "column. A task passes columns on with Example(columns=...), and `generate` takes rows as dicts."
             )
-        return copy.deepcopy(arguments)
+        return for_environment(copy.deepcopy(arguments))
 
     def _observed(self, text: Any, is_chat: bool) -> str | list[Message]:
         if isinstance(text, str) or text is None:
             return [{"role": "user", "content": as_text(text or "")}] if is_chat else as_text(text or "")
+        text = [{"role": "user", "content": text}] if _has_pictures(text) else text
+        require(
+            is_chat or not pictures_in(text),
+            f"{self._name} gave an image for {self.origin}, whose prompt is plain text, but a model reads an image "
+            "inside a chat. Set as_chat=True on the data module, or have `reset` return messages or an image.",
+        )
         if not (is_chat and isinstance(text, list) and text and all(map(_is_message, text))):
             raise RewardError(
                 f"{self._name} gave the observation {text!r:.200} for {self.origin}. Give a string or, where the "
-                "prompt is a chat, a list of messages that each have a `role` and text as their `content`."
+                "prompt is a chat, an image, a list of texts and images, or a list of messages that each have a "
+                "`role` and one of those as their `content`."
             )
-        return [message | {"content": as_text(message["content"])} for message in text]
+        return [m if pictures_in([m]) else m | {"content": as_text(m["content"])} for m in text]
 
     @property
     def _name(self) -> str:
@@ -196,5 +213,11 @@ def _mend(error: Exception) -> str:
     return " If it needs longer, raise tool_timeout." if isinstance(error, Lost) else ""
 
 
+def _has_pictures(content: Any) -> bool:
+    """Whether it is content whose images have been read."""
+    return bool(pictures_in([{"content": content}]))
+
+
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str)
+    content = value.get("content") if isinstance(value, dict) and "role" in value else None
+    return isinstance(content, str) or _has_pictures(content)

@@ -27,6 +27,7 @@ class Rules:
         max_observation: The most tokens of one tool's result or one observation.
         agent: Plays an episode through the endpoint, in place of an environment and tools.
         lacking: What a loaded model was trained with and now goes without, as `describe` gave it.
+        warned: The kinds of mishap that have been reported.
     """
 
     environment: Factory | Mapping[str, Factory] | None = None
@@ -41,6 +42,7 @@ class Rules:
     max_observation: int | None = None
     agent: Callable[..., Any] | None = None
     lacking: dict[str, Any] = field(default_factory=dict, compare=False)
+    warned: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for factory in self.factories:
@@ -77,6 +79,12 @@ class Rules:
             if key in described and key not in (*self.describe(), *self.declined):
                 self.lacking[key] = described[key]
                 warnings.warn(f"{self._lack(key)} Until then it only writes single replies.", stacklevel=1)
+
+    def warn_once(self, kind: str, message: str) -> None:
+        """For a message that names its row, which Python would show again for each."""
+        if kind not in self.warned:
+            self.warned.add(kind)
+            warnings.warn(message, stacklevel=1)
 
     def check_whole(self) -> None:
         """Rewards for the first reply of what should be an episode would pass for the model's own."""

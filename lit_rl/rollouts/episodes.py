@@ -7,14 +7,13 @@ from lit_rl.rollouts.observations import Outcome
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.turn_stream import Sampled
 from lit_rl.terminal import as_text
+from lit_rl.text.media import pictures_in
 from lit_rl.text.messages import Message
 from lit_rl.text.replies import CLOSE, OPEN, ParsedReply, read_reply
 from lit_rl.types import Prompt, Sample
 
 if TYPE_CHECKING:  # Single responses need none of its code.
     from lit_rl.rollouts.environments import World
-
-BLANK = {"role": "user", "content": ""}  # the prompt of a row that has none, in a chat
 
 
 @dataclass
@@ -127,6 +126,11 @@ class Episode:
         return [self.prompt, *(turn.outcome.observation for turn in self.turns[:-1])]
 
     @property
+    def pictures(self) -> list[Any]:
+        """The `Picture`s that the model was shown, in order."""
+        return [picture for messages in self.heard for picture in pictures_in(messages)]
+
+    @property
     def text(self) -> str:
         """The whole completion as one string."""
         if not self.is_chat:
@@ -186,23 +190,3 @@ def identity(origin: str, columns: dict[str, Any]) -> Sample:
     """Which row a sample is of. An origin ends with the row's number, or with its line in a text file."""
     number = origin.rpartition(" ")[2]
     return {"origin": origin, "row": int(number) if number.isdecimal() else None, "columns": columns}
-
-
-def extended(prompt: Prompt, added: str | list[Message] | None, needs_chat: bool) -> Prompt:
-    """The prompt with what `reset` returned. Text joins the prompt's last text, and messages follow it."""
-    turns: Any = prompt
-    if isinstance(prompt, str):
-        if not needs_chat and not isinstance(added, list):
-            return prompt + (added or "")
-        turns = [{"role": "user", "content": prompt}]
-    if isinstance(added, list):
-        own_system = added[0]["role"] == "system"  # It takes the place of the prompt's.
-        before = [turn for turn in turns if turn != BLANK and not (own_system and turn["role"] == "system")]
-        return [*added[:own_system], *before, *added[own_system:]]
-    if added and turns[-1]["role"] in ("system", "developer"):
-        turns = [*turns, BLANK]
-    return [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + added}] if added else turns
-
-
-def is_blank(prompt: Prompt) -> bool:
-    return prompt == "" or prompt[-1] == BLANK

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shlex
 import threading
 import weakref
@@ -37,6 +38,7 @@ class MCPTools(ToolSet):
             such as PATH and HOME.
         key_variable: The name of the environment variable that holds the key for a URL.
         connect_timeout: The seconds that the server may take to start, and again to list its tools.
+        images: Whether the model is shown the images in a result. Otherwise it reads `[image]` in their place.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class MCPTools(ToolSet):
         variables: list[str] | None = None,
         key_variable: str | None = None,
         connect_timeout: float = 60.0,
+        images: bool = True,
     ) -> None:
         require(find_spec("mcp"), "MCPTools needs the official client. Install lit_rl[mcp].")
         require_positive(connect_timeout=connect_timeout)
@@ -55,7 +58,7 @@ class MCPTools(ToolSet):
         require(self._is_url or not key_variable, "key_variable is for a URL. For a command, use `variables`.")
         require(self._is_command or not variables, "`variables` is for a command. For a URL, use key_variable.")
         self.server, self.names, self.connect_timeout = server, names, connect_timeout
-        self.variables, self.key_variable = variables or [], key_variable
+        self.variables, self.key_variable, self.images = variables or [], key_variable, images
         self._connection: _Connection | None = None
 
     def __iter__(self) -> Iterator[Tool]:
@@ -101,7 +104,7 @@ class MCPTools(ToolSet):
                 if not (cursor := page.next_cursor):
                     return listed
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
+    async def _call(self, name: str, /, **arguments: Any) -> str | list[Any]:
         """A server that is gone ends the run. Its silence is no answer to the call, and must not be trained on."""
         from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
 
@@ -119,7 +122,9 @@ class MCPTools(ToolSet):
             text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise ToolError(text)
-        return text
+        if not (self.images and any(map(_image_in, result.content))):
+            return text
+        return [x for part in result.content for x in ("\n", _image_in(part) or _text_of(part))][1:]
 
     def _connected(self) -> "_Connection":
         if self._connection is None or self._connection.process != os.getpid():
@@ -174,8 +179,16 @@ class _Connection:
                 wait([self._held], CLOSING)
 
 
+def _image_in(part: Any) -> dict[str, str] | None:
+    """An image that the result itself holds. A link to one is not followed."""
+    resource: Any = getattr(part, "resource", None)
+    if getattr(resource, "blob", None) and re.fullmatch("image/(png|jpeg|webp|gif)", resource.mime_type or ""):
+        return {"type": "image", "data": resource.blob}
+    return {"type": "image", "data": part.data} if part.type == "image" else None
+
+
 def _text_of(part: Any) -> str:
-    """The model reads only text, so it is told of an image or a sound in a word."""
+    """The model is told in a word of what it is not shown, such as a sound."""
     text = getattr(getattr(part, "resource", part), "text", None)
     return f"[{getattr(part, 'uri', part.type)}]" if text is None else text
 

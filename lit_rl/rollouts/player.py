@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from lit_rl.errors import UsageError, require
+from lit_rl.errors import UsageError, naming, require
 from lit_rl.rewards.calling import Scores, function_of
 from lit_rl.rewards.verdicts import Verdicts, sum_given
 from lit_rl.rollouts.assembling import assemble
@@ -17,12 +17,14 @@ from lit_rl.rollouts.collector import Collector, Seed
 from lit_rl.rollouts.desk import Desk
 from lit_rl.rollouts.environments import World
 from lit_rl.rollouts.episode_rules import ENVIRONMENT, Rules
-from lit_rl.rollouts.episodes import Episode, extended, is_blank
-from lit_rl.rollouts.observations import shorten
+from lit_rl.rollouts.episodes import Episode
+from lit_rl.rollouts.observations import CANNOT_SEE, shorten
+from lit_rl.rollouts.opening import extended, is_blank
 from lit_rl.rollouts.refusals import check_chat
 from lit_rl.sampling import Sampling
 from lit_rl.sampling.constraints import Stops
 from lit_rl.sampling.turn_stream import Ask, BatchStream, Stream
+from lit_rl.text.media import pictures_in
 from lit_rl.types import Prompts, Rollout
 from lit_rl.user_code import keywords_of
 
@@ -80,16 +82,19 @@ class Player(Collector):
             sampled = await desk.turn(Ask(number, history, limit, sampling, (*seed, count) if count else seed))
             turn = episode.add_reply(sampled.ids, sampled.finished, stops, sampling.min_new_tokens)
             turn.sampled, turn.outcome = sampled, await world.react(turn.reply, sampled.finished, episode.is_chat)
-            shorten(turn.outcome, self.codec, self.rules.max_observation, episode.budget)
-            if turn.outcome.over or count + 1 == self.rules.max_turns or not self._observe(episode):
-                break
+            with naming(episode.origin):
+                shorten(turn.outcome, self.codec, self.rules.max_observation, episode.budget)
+                if turn.outcome.over or count + 1 == self.rules.max_turns or not self._observe(episode):
+                    break
         episode.final_reward = await world.final_reward(turn.text, turn.outcome)
 
     async def _open(self, episode: Episode, world: World, seed: Seed) -> None:
         """Reset the environment, and add to the prompt what it returns and the tools that it offers."""
         # A group's episodes share their environments' seed, so that they can be compared.
         added = await world.open(episode.prompt, episode.columns, int(np.random.default_rng(seed[:-1]).integers(2**31)))
-        prompt = extended(episode.prompt, added, needs_chat=bool(episode.schemas))
+        with naming(episode.origin):
+            prompt = extended(episode.prompt, added, needs_chat=bool(episode.schemas))
+            require(self.codec.processing or not pictures_in(prompt), CANNOT_SEE)
         if is_blank(prompt) and (unread := world.unread_text(episode.columns)):
             raise UsageError(
                 f"{episode.origin} has no `prompt`, and its environment's `reset` returned none. If the prompt is "
@@ -98,7 +103,8 @@ class Player(Collector):
         if prompt != episode.prompt or episode.schemas != self.rules.tools.schemas:
             episode.marked_prompt = extended(episode.prompt, self.codec.literal(added), bool(episode.schemas))
             episode.prompt = prompt
-            episode.prompt_ids = self.codec.prompt_ids(episode.marked_prompt, episode.template_columns)
+            with naming(episode.origin):
+                episode.prompt_ids = self.codec.prompt_ids(episode.marked_prompt, episode.template_columns)
         left = episode.budget if self.context is None else self.context - len(episode.prompt_ids)
         episode.budget = min(left, self.rules.max_tokens or left)
         require(
@@ -112,9 +118,14 @@ class Player(Collector):
 
     def _observe(self, episode: Episode) -> bool:
         """Append the latest observation, unless the episode would then have no room for another reply."""
-        ids = self.codec.observation_ids(
-            episode.turns[-1].outcome.observation, episode.ids[-1], episode.template_columns
-        )
+        outcome = episode.turns[-1].outcome
+        ids = self.codec.observation_ids(outcome.observation, episode.ids[-1], episode.template_columns)
+        for tokens in outcome.left_out:
+            self.rules.warn_once(
+                "left out",
+                f"{episode.origin}: an observation had no room for an image of {tokens} tokens, so the model read a "
+                "note in its place. Raise max_observation_tokens and max_episode_tokens, or return smaller images.",
+            )
         if fits := len(ids) < episode.room:
             episode.append(ids)
         return fits
@@ -138,6 +149,7 @@ class Player(Collector):
         """Each episode's verdicts, and each part's scores. What the environment gave is a part with a weight of 1."""
         whole = [episode for episode in episodes if not episode.failure]
         inputs = {"environments": [e.world.caller.stage.environment for e in whole if e.world]} if environments else {}
+        inputs |= {"images": [episode.pictures for episode in whole]} if self.codec.processing else {}
         given = self.score(whole, **inputs) if whole else {}
         scores = {name: iter(given.get(name, ())) for name in self.reward.parts}
         parts = {name: [None if e.failure else next(part) for e in episodes] for name, part in scores.items()}

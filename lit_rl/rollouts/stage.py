@@ -3,23 +3,35 @@
 import inspect
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from lit_rl.rollouts.contents import as_content, as_observation, has_image
 from lit_rl.rollouts.episode_rules import Rules
-from lit_rl.rollouts.tools import Toolbox, as_text
+from lit_rl.rollouts.observations import Observation
+from lit_rl.rollouts.tools import Toolbox
 from lit_rl.user_code import is_async, keywords_of
 
 TOOL = "tool "  # comes before a tool's name, which may also be that of a method
 NOT_TOOLS = ("reset", "get_reward", "close")
+
+
+def _of_reset(result: Any) -> Any:
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    has_info = is_pair and (isinstance(result[1], dict | None) or not has_image(result))  # or else it is two parts
+    return as_observation(result[0] if has_info else result)
+
+
+def _of_step(result: Any) -> Any:
+    if isinstance(result, Observation):
+        return replace(result, text=as_observation(result.text)) if has_image(result.text) else result
+    return (as_observation(result[0]), *result[1:4], None) if isinstance(result, tuple) and len(result) == 5 else result
+
+
 # What is read of a method's result. Gymnasium's `reset` and `step` add an `info`, which may hold anything.
-READ: dict[str, Callable[[Any], Any]] = {
-    "reset": lambda result: result[0] if isinstance(result, tuple) and len(result) == 2 else result,
-    "step": lambda result: (*result[:4], None) if isinstance(result, tuple) and len(result) == 5 else result,
-    "close": lambda result: None,
-}
+READ: dict[str, Callable[[Any], Any]] = {"reset": _of_reset, "step": _of_step, "close": lambda result: None}
 
 
 @dataclass
@@ -65,7 +77,7 @@ class Stage:
     def _find(self, name: str, args: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any], Callable[[Any], Any]]:
         """The function, its arguments, and what to do with its result."""
         if name.startswith(TOOL):
-            return self.tools.functions[name.removeprefix(TOOL)], args, as_text
+            return self.tools.functions[name.removeprefix(TOOL)], args, as_content
         if name == "make":
             given = self.rules.environment
             return given[args[0]] if isinstance(given, Mapping) else self.rules.factories[0], (), self._adopt

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lit_rl.errors import require
 from lit_rl.models.policy import Policy
+from lit_rl.rollouts.contents import Content, joined
 from lit_rl.text.codec import Codec
 from lit_rl.types import Prompt, Rollout, padded
 
@@ -75,7 +76,7 @@ class TeacherPrompt:
     def _applied(self, prompt: Any, columns: Mapping[str, Any]) -> Prompt:
         wraps = "prompt" in _FIELD.findall(self.template)
         if isinstance(prompt, str):
-            return self._filled(columns, prompt) + ("" if wraps else prompt)
+            return joined(self._filled(columns, prompt), "" if wraps else prompt)
         if wraps:
             last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=None)
             require(last is not None, "teacher_prompt has {prompt}, but the chat has no user message. Remove it.")
@@ -83,17 +84,22 @@ class TeacherPrompt:
                 m | {"content": self._filled(columns, m["content"])} if i == last else m for i, m in enumerate(prompt)
             ]
         system = [message["content"] for message in prompt[:1] if message["role"] == "system"]
-        return [{"role": "system", "content": "\n\n".join([self._filled(columns), *system])}, *prompt[len(system) :]]
+        return [
+            {"role": "system", "content": joined(self._filled(columns), *["\n\n"] * len(system), *system)},
+            *prompt[len(system) :],
+        ]
 
-    def _filled(self, columns: Mapping[str, Any], prompt: str = "") -> str:
+    def _filled(self, columns: Mapping[str, Any], prompt: Content = "") -> Content:
+        """The prompt's pictures stay in their places."""
         values = {**columns, "prompt": prompt}
 
-        def value(field: re.Match[str]) -> str:
+        def value(field: re.Match[str]) -> Content:
             require(
                 field[1] is None or values.get(field[1]) is not None,
                 f"teacher_prompt has the field {field[0]}, but the row has no `{field[1]}`. Give every row that "
                 "column, or write {{ and }} for plain braces.",
             )
-            return field[0][0] if field[1] is None else str(values[field[1]])
+            return field[0][0] if field[1] is None else prompt if field[1] == "prompt" else str(values[field[1]])
 
-        return _FIELD.sub(value, self.template)
+        (first, *between), filled = _FIELD.split(self.template)[::2], map(value, _FIELD.finditer(self.template))
+        return joined(first, *(piece for pair in zip(filled, between, strict=True) for piece in pair))

@@ -84,10 +84,3 @@ def _schema_of(function: Any) -> dict[str, Any]:
             f"The tool {name} cannot be described to the model. Give each argument a type hint, and write a "
             f"docstring with an `Args:` section, or give its schema with lit_rl.Tool. ({error})"
         ) from error
-
-
-def as_text(result: Any) -> str:
-    """Text that a tokenizer can read, which half of a surrogate pair is not. TRL's tools may return content parts."""
-    if isinstance(result, list) and result and all(isinstance(x, dict) and x.get("type") == "text" for x in result):
-        result = "".join(part["text"] for part in result)
-    return str(result).encode(errors="replace").decode()

@@ -55,12 +55,12 @@ def usual_codec():
     return Codec(tokenizer, agent(tokenizer=tokenizer).policy)
 
 
-def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=None, **rules):
+def play(replies, rows=("hi",), reward=None, tokenizer=None, count=1, context=None, codec=None, **rules):
     """The rollout in which every episode gives these replies, with no model and no Trainer.
 
     A reply that ends with "…" is cut off, and the others end with the stop token.
     """
-    codec = Codec(tokenizer, agent(tokenizer=tokenizer).policy) if tokenizer else usual_codec()
+    codec = codec or (Codec(tokenizer, agent(tokenizer=tokenizer).policy) if tokenizer else usual_codec())
 
     def sample(prompts, sampling, seeds):
         texts = [

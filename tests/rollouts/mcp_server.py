@@ -1,10 +1,13 @@
 """A small MCP server. Run as a script, it serves on standard input and output."""
 
+import base64
 import os
 
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
+# One green pixel
+PEAR = base64.b64decode("iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGNg+M8AAAICAQB7CYF4AAAAAElFTkSuQmCC")
 server = MCPServer("shop", log_level="CRITICAL")
 
 
@@ -18,7 +21,7 @@ def price(name: str, count: int = 1) -> int:
 
 @server.tool()
 def picture() -> list:
-    return ["A pear:", Image(data=b"png", format="png")]
+    return ["A pear:", Image(data=PEAR, format="png")]
 
 
 @server.tool()

@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 from lit_rl import MCPTools, RewardError, UsageError
+from tests.rollouts import seeing
 from tests.rollouts.games import agent, chat_model, chat_tokenizer, play
 
 mcp = pytest.importorskip("mcp")
@@ -34,12 +35,23 @@ def answers(tools, *calls, **settings):
 
 def test_results_and_errors_reach_the_model():
     calls = [("price", {"name": "pear", "count": 2}), ("picture", {}), ("price", {"name": "fig"}), ("price", {})]
-    with MCPTools(mcp_server.server) as tools:
+    with MCPTools(mcp_server.server, images=False) as tools:
         priced, pictured, refused, malformed = answers(tools, *calls)
     assert (priced, pictured) == ("6", "A pear:\n[image]")
     assert refused.startswith("{'error': 'ToolError: ")
     assert "There is no fig." in refused
     assert malformed == "{'error': 'price needs the argument name.'}"
+
+
+def test_a_model_that_sees_is_shown_a_results_image():
+    seen = []
+    replies = ['<tool_call>\n{"name": "picture", "arguments": {}}\n</tool_call>', "done"]
+    with MCPTools(mcp_server.server) as tools:
+        rollout = play(replies, reward=lambda images: seen.extend(images[0]) or [0], tools=tools, codec=seeing.codec())
+        with pytest.raises(UsageError, match="cannot see.*images=False"):
+            play(replies, tools=tools)
+    assert [image.getpixel((0, 0)) for image in seen] == [(0, 255, 0)]
+    assert "tool\nA pear:\n⟨image × 4⟩<|im_end|>" in seeing.text_of(rollout)
 
 
 def test_only_the_named_tools_are_offered():

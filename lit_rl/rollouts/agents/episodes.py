@@ -10,6 +10,7 @@ from lit_rl.rollouts.agents.exchanges import Call
 from lit_rl.rollouts.episodes import Episode, Turn, identity
 from lit_rl.rollouts.observations import Outcome
 from lit_rl.terminal import as_text
+from lit_rl.text.media import pictures_in
 from lit_rl.text.messages import Message
 from lit_rl.types import Opening, Prompt, Sample
 
@@ -86,6 +87,12 @@ class AgentEpisode(Episode):
     @property
     def heard(self) -> list[Prompt]:
         return [call.added for call in self.calls]
+
+    @property
+    def pictures(self) -> list[Any]:
+        """The row's, and then the others that the agent sent, each once however often it was sent."""
+        own = pictures_in(self.prompt)
+        return own + [picture for picture in dict.fromkeys(super().pictures) if picture not in own]
 
     @property
     def text(self) -> str:

@@ -23,7 +23,7 @@ from lit_rl.text.replies import CLOSE, OPEN, ParsedReply, read_reply, read_text
 from lit_rl.text.template import QUESTION, reasoning_of
 from lit_rl.types import Opening
 
-Gist = tuple[str, str, list[Any]]  # a message's role, its words and its tool calls
+Gist = tuple[str, Any, list[Any]]  # a message's role, its words or parts, and its tool calls
 
 
 @dataclass(eq=False)

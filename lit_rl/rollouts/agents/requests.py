@@ -6,6 +6,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
+from lit_rl.rollouts.contents import read_sent
 from lit_rl.text.messages import Message, read_messages
 
 
@@ -47,7 +48,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "response_format": ({"type": "text"}, "Replies are drawn freely, so ask for the format in the prompt."),
     "logprobs": (False, "Remove it."),
     "top_logprobs": (0, "Remove it."),
-    "modalities": (["text"], "Only text can be trained on."),
+    "modalities": (["text"], "A reply can only be text."),
 }
 
 
@@ -94,7 +95,7 @@ def read_request(body: Any) -> ChatRequest:
     limit = body.get("max_completion_tokens", body.get("max_tokens"))
     return ChatRequest(
         # A client may leave out the content of a reply that had none.
-        messages=read_messages([{"content": None} | message for message in body["messages"]], "`messages`"),
+        messages=read_messages([{"content": None} | m for m in body["messages"]], "`messages`", read_sent),
         tools=tools,
         variables=body.get("chat_template_kwargs", {}),
         must_call=must_call,

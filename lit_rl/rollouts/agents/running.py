@@ -13,6 +13,7 @@ from lit_rl.rewards.calling import checked_score
 from lit_rl.rollouts.agents.endpoint import Endpoint, without_keys
 from lit_rl.rollouts.agents.episodes import AgentEpisode
 from lit_rl.rollouts.calls import Crew
+from lit_rl.rollouts.handing import for_agent
 from lit_rl.user_code import Overdue, Timed, Worker, is_async, keywords_of, spelt_for, within
 
 LOOKS = 4  # how often within one time-out we look at whether the agent has called
@@ -63,7 +64,7 @@ def _bound(agent: Callable[..., Any], endpoint: Endpoint, episode: AgentEpisode,
             f"The agent needs `{name}`, but {episode.origin} has only {', '.join(offered)}. Add that column. A task "
             "passes columns on with Example(columns=...), and `generate` takes rows as dicts."
         )
-    return partial(agent, endpoint, **copy.deepcopy(arguments))
+    return partial(agent, endpoint, **for_agent(copy.deepcopy(arguments)))
 
 
 async def _on_thread(worker: Worker, call: Callable[[], Any]) -> Any:
