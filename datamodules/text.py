@@ -238,6 +238,8 @@ class TextDataModule(Serving):
             longest_prompt=every.longest_prompt,
             longest_row=every.longest_row,
             longest_reply=every.longest_reply,
+            image_tokens=every.image_tokens,
+            largest_image=every.largest_image,
             evaluates=any(parts for split, parts in self.splits.items() if split != "train"),
             batches=self,
         )

@@ -6,9 +6,11 @@ import mmap
 import os
 import tempfile
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,9 @@ from lit_rl.datamodules.serving.json_values import Opaque, pack, unpack
 from lit_rl.datamodules.serving.views import Record
 from lit_rl.errors import UsageError
 
-LAYOUT = 4  # Raise it when the files that `stored` writes change, so that older ones are not read.
+LAYOUT = 5  # Raise it when the files that `stored` writes change, so that older ones are not read.
 UNKNOWN = 2**52  # stands for the size of a stream whose end has not been seen
-LENGTHS = ("longest_prompt", "longest_row", "longest_reply")
+LENGTHS = ("longest_prompt", "longest_row", "longest_reply", "image_tokens")
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Summary:
     longest_prompt: int = 0  # in tokens, of those that are sampled from
     longest_row: int = 0
     longest_reply: int = 0
+    image_tokens: int = 0  # the most in one row
+    largest_image: list[int] = field(default_factory=list)  # its tokens, width and height
     image_bytes: int = 0  # of the pictures that are held in memory
 
     def add(self, record: Record) -> None:
@@ -54,6 +58,8 @@ class Summary:
             reply = max(map(len, part.get("completions") or part.get("texts") or [()]))
             self.longest_reply = max(self.longest_reply, reply)
             self.longest_row = max(self.longest_row, len(part.get("ids", ())) + reply)
+        if record.get("pictures"):
+            self._add_pictures(record)
         for name in record.get("columns", ()):
             self.columns.setdefault(name, record["origin"])
         if scores := record.get("scores"):
@@ -63,6 +69,16 @@ class Summary:
             deviation = scores[0] - self.score_mean
             self.score_mean += deviation / self.score_count
             self.score_spread += deviation * (scores[0] - self.score_mean)
+
+    def _add_pictures(self, record: Record) -> None:
+        sequences = [record.get("sample_ids", ()), *record.get("texts", ())]
+        for part in (*record.get("earlier", ()), record):
+            sequences.append(chain(part.get("ids", ()), *part.get("completions", ())))
+        for counts in map(Counter, sequences):
+            self.image_tokens = max(self.image_tokens, sum(counts[picture.id] for picture in set(record["pictures"])))
+            for picture in record["pictures"]:  # One may be there several times.
+                tokens = counts[picture.id] // record["pictures"].count(picture)
+                self.largest_image = max(self.largest_image, [tokens, *picture.size])
 
     def drop(self, reason: str, origin: str, rows: int = 1) -> None:
         count, first = self.dropped.get(reason, (0, origin))
@@ -76,6 +92,7 @@ class Summary:
             setattr(whole, name, sum(getattr(part, name) for part in parts))
         for name in LENGTHS:
             setattr(whole, name, max((getattr(part, name) for part in parts), default=0))
+        whole.largest_image = max((part.largest_image for part in parts), default=[])
         whole.score_mean = sum(part.score_count * part.score_mean for part in parts) / max(whole.score_count, 1)
         for part in parts:
             whole.columns, whole.kinds = part.columns | whole.columns, part.kinds | whole.kinds

@@ -60,6 +60,8 @@ class Planner(App):
         self.notes: list[str] = []
         self.findings, devices = self._findings(), self._devices()
         run = run_of(self.model, self.findings, devices)
+        if self.model.network.processing and self.model.view == "prompts" and self.model.source.rules.interactive:
+            self.notes.append("Images that come up in an episode count only as tokens, through max_episode_tokens.")
         limits = limits_for(run)
         phases, fits = memory.peaks(run, limits), memory.fits(run, limits)
         saves = self.config["trainer.enable_checkpointing"] is not False
@@ -69,6 +71,7 @@ class Planner(App):
             "disk_bytes": memory.disk_bytes(run, saves * (1 + bool(self.config["checkpoint.monitor"]))),
             "resume_host_bytes": memory.host_bytes(run, limits, resuming=True),
             "phases": phases,
+            "image_tokens": self.findings.image_tokens,
             "limits": asdict(limits),
             "fits": fits,
             "would_fit": [] if fits else [_flags(changes) for changes in self._mends(run)],
@@ -135,6 +138,7 @@ class Planner(App):
         """Each least set of changes with which the run fits, and then the fewest devices that hold it as it is."""
         found: list[set[int]] = []
         options = [{"micro_batch_size": None, "micro_batch_tokens": None}] * bool(run.size or run.tokens) + SAVINGS
+        options += [{"vision": "frozen"}] * self.model.network.trains_vision
         given = self.model.hparams | {"lora.r": self.model.network.adapter_config and 16}
         given |= {"trainer.precision": run.devices.mixed and "bf16-mixed", "dtype": run.narrow == 2 and "bf16"}
         given["trainer.strategy"] = (run.devices.sharded or run.devices.count == 1) and "fsdp2"
@@ -187,6 +191,9 @@ def _show(run: Run, plan: dict[str, Any], root: Path) -> None:
     kind = "GPU" if devices.accelerator else "CPU process"
     show(f"The model has {whole.count / 1e6:,.0f} million weights, and {run.trained / 4e6:,.1f} million train.")
     show(f"An update puts {batch.rows} rows of up to {batch.length:,} tokens through each {kind}.")
+    if images := run.images:
+        largest = "The largest image, of {1} by {2} pixels, takes {0:,}.".format(*images.largest)
+        show(f"Up to {images.tokens:,} tokens of a row are images. {largest}")
     rows = [[f"Held throughout: {name}", _gb(size)] for name, size in memory.held(run).items() if size]
     rows += [[f"Peak: {phase}", _gb(size)] for phase, size in plan["phases"].items()]
     show_table(f"\nEach {kind}, of {devices.count}", ["", "GB"], rows)

@@ -19,10 +19,14 @@ from lit_rl.sampling.constraints import Stops, token_limits
 from lit_rl.sampling.responses import Guide
 from lit_rl.sampling.turn_stream import Ask, Stream
 from lit_rl.text.codec import Codec
-from lit_rl.types import Completions, Rows, padded
+from lit_rl.types import FIRST_PICTURE_ID, Completions, Rows, padded
 
 # Each setting that an engine may lack, with the value that turns it off.
 OPTIONAL = {"min_new_tokens": 0, "top_k": 0, "top_p": 1, "exploration": 0, "num_beams": 1, "no_repeat_ngram_size": 0}
+NO_PICTURES = (
+    "{} is sent only token ids, so it would sample without seeing the images {}. Remove `engine`. To sample while "
+    "the model trains, set max_lag, which needs no engine."
+)
 
 
 class EngineSampler(Caller):
@@ -88,6 +92,7 @@ class EngineSampler(Caller):
     def _call(
         self, server: Engine, prompt: list[int], limit: int, seed: Sequence[int], sampling: Sampling, stops: Stops
     ) -> Call[Reply]:
+        require(max(prompt) < FIRST_PICTURE_ID, NO_PICTURES.format(server, "of this prompt or episode"))
         lengths = {"max_new_tokens": limit, "min_new_tokens": min(sampling.min_new_tokens, limit)}
         settings = sampling.changed(**lengths, max_length_ratio=None, stop=[*stops.ids, *stops.strings])
         request = Request(prompt, settings, int(np.random.default_rng(seed).integers(2**31)), self.weights)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from lit_rl.engines.publishing import current_weights, published_names, write_weights
-from lit_rl.engines.remote_sampler import EngineSampler
+from lit_rl.engines.remote_sampler import NO_PICTURES, EngineSampler
 from lit_rl.engines.startup import check_again, check_context, check_features, check_servers, published_dtype
 from lit_rl.errors import EngineError, require
 from lit_rl.models.adapters import is_adapted
@@ -83,6 +83,7 @@ class Servers:
     """An engine that all ranks share. The first rank writes the weights, and the last to finish sampling loads them."""
 
     def __init__(self, module: Owner, engine: Engine, stopping: threading.Event, wait: Callable[[], None]) -> None:
+        require(not findings_of(module.trainer).image_tokens, NO_PICTURES.format(engine, "in the data"))
         check_features(
             engine, module.policy, module.codec, sampling=module.sampling, eval_sampling=module.eval_sampling
         )

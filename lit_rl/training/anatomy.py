@@ -58,22 +58,11 @@ class Layer(NamedTuple):
     frozen_experts: int
 
 
-class Anatomy:
-    """The sizes of a transformers model, which may be adapted, quantised, sharded or on the meta device."""
+class Stack:
+    """Transformer layers with their config. They may be adapted, quantised, sharded or on the meta device."""
 
-    def __init__(self, model: Any) -> None:
-        self.config = config = model.config.get_text_config(decoder=True)
-        table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-        text = model if config is model.config or model.config.is_encoder_decoder else model.get_decoder()
-        layers: list[nn.Module] = [layer for stack in layer_stacks(text) for layer in stack] or [model]
-        self.whole, parts = weigh(model), [weigh(layer) for layer in layers]
-        self.layer = max(parts, key=lambda part: part.bytes)
-        self.root = Part(*(getattr(self.whole, n) - sum(getattr(p, n) for p in parts) for n in vars(self.whole)))
-        self.head = next(_matrices(head), None) if head is not None else None
-        self.tied = head is not None and head.weight is table
-        self.trained_table = table.numel() * table.requires_grad
-        self.residual = table.element_size()
-        self.width: int = self.setting("hidden_size", table.shape[1])
+    def __init__(self, config: Any, layers: list[nn.Module], width: int) -> None:
+        self.config, self.width = config, width
         self.heads: int = self.setting("num_attention_heads", 1)
         self.experts_per_token: int = self.setting("num_experts_per_tok", 0)
         self.holds_scores = attention_of(config) == "eager"
@@ -142,6 +131,24 @@ class Anatomy:
     def unpacked(self, element: int) -> float:
         """The bytes of the largest 4-bit matrix while a product uses it."""
         return element * max((m.size for m in self.matrices if m.element < 1), default=0)
+
+
+class Anatomy(Stack):
+    """The sizes of a transformers model. Its layers are those that read text."""
+
+    def __init__(self, model: Any) -> None:
+        self.config = config = model.config.get_text_config(decoder=True)
+        table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+        text = model if config is model.config or model.config.is_encoder_decoder else model.get_decoder()
+        layers: list[nn.Module] = [layer for stack in layer_stacks(text) for layer in stack] or [model]
+        super().__init__(config, layers, self.setting("hidden_size", table.shape[1]))
+        self.whole, parts = weigh(model), [weigh(layer) for layer in layers]
+        self.layer = max(parts, key=lambda part: part.bytes)
+        self.root = Part(*(getattr(self.whole, n) - sum(getattr(p, n) for p in parts) for n in vars(self.whole)))
+        self.head = next(_matrices(head), None) if head is not None else None
+        self.tied = head is not None and head.weight is table
+        self.trained_table = table.numel() * table.requires_grad
+        self.residual = table.element_size()
 
     def prepared(self, element: int, accelerator: bool) -> float:
         """The bytes of the copies that the sampler would make if it had room for all."""

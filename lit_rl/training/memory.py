@@ -6,6 +6,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from lit_rl.models.head import ACCELERATOR_TILE, CPU_TILE
 from lit_rl.runs import stacks
@@ -13,6 +14,9 @@ from lit_rl.sampling.footprint import PREFILL_TOKENS, sampler_bytes
 from lit_rl.sampling.prepared import GPU_SHARE, ROOM
 from lit_rl.training.anatomy import Anatomy
 from lit_rl.training.batching import CPU_TOKENS
+
+if TYPE_CHECKING:  # A run on text does not import it.
+    from lit_rl.training.image_memory import Images
 
 # A larger pass is no faster, and a smaller one saves nothing to speak of.
 MOST_TOKENS, LEAST_TOKENS = 2**15, 2**7
@@ -111,6 +115,7 @@ class Run:
     truncates: bool = False
     states: int = 0
     lag: int = 0
+    images: "Images | None" = None
 
     @property
     def element(self) -> int:
@@ -144,7 +149,12 @@ def held(run: Run) -> dict[str, float]:
         "reward models": sum(model.whole.bytes for model, _ in run.rewards),
         "DDP's buckets": buckets * run.trained,
         "copies for lag": (run.lag + 1) * run.trained if run.lag else 0,
+        "images' features": 0 if run.devices.accelerator else _features(run),
     }
+
+
+def _features(run: Run) -> float:
+    return run.images.features(run.element) if run.images else 0
 
 
 def peaks(run: Run, limits: Limits, full: bool = False) -> dict[str, int]:
@@ -159,6 +169,9 @@ def peaks(run: Run, limits: Limits, full: bool = False) -> dict[str, int]:
     states = limits.states * run.states * sampled.rows * sampled.reply * 4 * run.model.width if sampled else 0
     if sampled and not run.served:
         phases["sample"] = _sampling(run, sampled, limits)
+    if run.images:  # It comes within sampling, or between two micro-batches.
+        beside = max(phases.get("sample", 0), (run.trains and not run.online) * run.trained / run.shares)
+        phases["encode images"] = beside + run.images.encoding(run.element)
     if sampled and run.rewards:
         length = sampled.length
         passes = (min(n, sampled.rows) * length * model.passing(4, length) for model, n in run.rewards)
@@ -219,6 +232,9 @@ def _gradient_pass(run: Run, tokens: int, later: bool) -> float:
     if not run.devices.sharded:  # Shards are gathered in the type that they are used in.
         saved = [size + copies for size, copies in zip(saved, model.copies(element), strict=True)]
     kept = tokens * len(saved) * model.width * model.residual if run.checkpointing else sum(saved)
+    if images := run.images:
+        shown = min(tokens, images.tokens * math.ceil(tokens / _tokens(run, run.batch.group)))
+        kept += images.saved(shown, element, run.devices.accelerator, run.checkpointing)
     working = tokens * model.passing(element, length) / 2 + model.unpacked(element) + run.checkpointing * max(saved)
     gradients = run.trained / run.shares
     # The head's gradient is made first. It waits for that of the embeddings, if they are the same weights.
@@ -335,7 +351,7 @@ def host_bytes(run: Run, limits: Limits, resuming: bool = False) -> int:
     parts = held(run)
     # Each process loads its weights here, and Lightning brings them back with the optimiser when a fit ends.
     loaded = parts["weights"] + parts["reward models"]
-    most = loaded + max(parts["optimiser"], resuming * checkpoint_bytes(run) / run.shares)
+    most = loaded + max(_features(run), parts["optimiser"], resuming * checkpoint_bytes(run) / run.shares)
     if not run.devices.accelerator:
         most = max(most, *needed(run, limits))
     return int(run.devices.local * (most + PROCESS * (1 + 3 * run.devices.accelerator)))

@@ -106,6 +106,8 @@ class Findings:
         longest_prompt: The tokens of the longest prompt that is sampled from, or 0. A stream tells of its first rows.
         longest_row: Likewise, of the rows that a loss is computed on.
         longest_reply: Likewise, of what follows those rows' prompts.
+        image_tokens: The most tokens of images in one row.
+        largest_image: The tokens, width and height of the image that has the most tokens, if there is any.
         evaluates: Whether there are rows other than those to train on.
         batches: None if the batches come from something other than our data modules.
     """
@@ -120,6 +122,8 @@ class Findings:
     longest_prompt: int = 0
     longest_row: int = 0
     longest_reply: int = 0
+    image_tokens: int = 0
+    largest_image: Sequence[int] = ()
     evaluates: bool = False
     batches: Batches | None = None
 

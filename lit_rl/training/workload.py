@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,9 @@ from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.training.anatomy import Anatomy, weigh
 from lit_rl.training.memory import Devices, Run, Sequences
 from lit_rl.training.needs import Findings, Needs, PolicyNeeds
+
+if TYPE_CHECKING:
+    from lit_rl.training.image_memory import Images
 
 FEW_WEIGHTS = 2**24  # So few take little memory with any optimiser.
 
@@ -116,8 +119,21 @@ def run_of(module: Planned, findings: Findings, devices: Devices, trains: bool =
         served=served,
         truncates=truncates,
         states=2 if exact_kl else int(bool(online and online.keeps_states)),
-        lag=online.max_lag if online and trains and not served else 0,
+        lag=(lag := online.max_lag if online and trains and not served else 0),
+        images=_images(module, findings, rows * (lag + 1), model.width),
     )
+
+
+def _images(module: Planned, findings: Findings, rows: int, width: int) -> "Images | None":
+    """Those of the data. Any that come up in an episode count only as its tokens."""
+    networks = [module.network, *[module.reference] * isinstance(module.reference, Reference)]
+    seeing = [network for network in networks if network and network.processing and network.sight]
+    if not (findings.image_tokens and seeing):
+        return None
+    from lit_rl.training.image_memory import Images, Tower
+
+    towers = tuple(Tower(network, *findings.largest_image[1:]) for network in seeing)
+    return Images(towers, findings.image_tokens, findings.largest_image, rows, width, module.network.trains_vision)
 
 
 def _sampled(

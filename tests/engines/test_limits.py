@@ -12,8 +12,9 @@ from lit_rl.datamodules import TextDataModule
 from lit_rl.engines.remote_sampler import EngineSampler
 from lit_rl.engines.startup import check_context, published_dtype
 from lit_rl.rollouts import Weights
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.engines.stand_in import WEIGHT_ROUTES, Refused
+from tests.rollouts import seeing
 
 NEVER = threading.Event()
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM at")
@@ -47,6 +48,17 @@ def test_a_fit_is_refused_if_its_longest_prompt_leaves_too_little_room(serve, va
     module = tiny.module("GRPO", engine=VLLM(server.url), eval_sampling={"max_new_tokens": 9})
     with pytest.raises(UsageError, match=f"need {needed} tokens.*--max-model-len"):
         tiny.fit(module, TextDataModule(tiny.PROMPTS, validation, batch_size=1))
+    assert not server.asked("/v1/completions")
+
+
+def test_images_never_go_to_a_server_that_would_not_see_them(serve):
+    server = serve()
+    module, rows = seeing.module(engine=VLLM(server.url)), [{"prompt": "so", "image": tiny_vision.picture()}]
+    with pytest.raises(UsageError, match="without seeing the images in the data. Remove `engine`"):
+        tiny.fit(module, rows, batch_size=1)
+    sampler = EngineSampler(VLLM(server.url), module.codec, Weights(Path(), "default"), NEVER)
+    with pytest.raises(UsageError, match="without seeing the images of this prompt or episode"):
+        sampler.sample(module.as_prompts(rows), Sampling(2), [(0,)])
     assert not server.asked("/v1/completions")
 
 
