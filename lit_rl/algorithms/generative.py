@@ -152,6 +152,8 @@ class GenerativeAlgorithm(Algorithm):
             self.codec = self.codec.framed(findings.framing)
         if findings.reward and (not self.reward or self.reward is self._task_reward):
             self.reward = self._task_reward = WeightedSum(findings.reward)
+        for part in self.reward.parts.values() if findings.image_tokens else ():
+            require(not (refusal := part.unwrapped.refusal_of_images), f"The data has images. {refusal}")
         if names := [*self.reward.parts, *filter(None, [self.source.rules.author])]:
             require_choice("pass_by", self.pass_by, [*names, None])
 

@@ -44,6 +44,7 @@ class Reward:
     relative: bool = False  # whether its scores are ranks, which mean nothing outside their group
     needs: tuple[str, ...] = ()  # columns that it reads through **kwargs, to be checked before training
     reads_pictures = False  # whether it gets `Picture`s, in its messages' image parts and inside **kwargs
+    refusal_of_images: str | None = None  # why it cannot score data that has images
 
     def __init__(
         self,

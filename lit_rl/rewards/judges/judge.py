@@ -20,10 +20,15 @@ from lit_rl.rewards.judges import questions
 from lit_rl.rewards.judges.questions import Case
 from lit_rl.rewards.judges.reading import Odds, Unreadable, read_odds, read_places, read_scores
 from lit_rl.rewards.judges.rubric import Criterion, check_rubric, read_rubric, scored
+from lit_rl.text.media import is_empty, pictures_in
 
 SERVER_RETRIES, SERVER_TIMEOUT = 5, 120.0
 REMINDER = "\n\nAn earlier answer to this could not be read. Keep exactly to that form, and be brief."
 NO_INFO = CallInfo()
+ONLY_SERVED = (
+    "A Judge without a `url` is shown only text, and would judge a row without its picture. Serve a model that sees, "
+    "and give its `url`."
+)
 
 
 @dataclass
@@ -39,6 +44,7 @@ class Judge(Reward):
     """A language model that scores each reply by a rubric, from 0 to 1, or ranks the replies to one prompt.
 
     It is shown the prompt and the reply or the whole episode, with tool calls and their results, but no thoughts.
+    With `url` it is also shown their images. Without, it refuses a row that has one.
 
     Args:
         model: With `url`, the name that the server knows it by. Without, a hub name, a folder or a transformers model.
@@ -121,6 +127,7 @@ class Judge(Reward):
         function, per_call = (self._ask_server, None if per_group else 1) if url else (self._ask_model, None)
         super().__init__(function, name, weight, retries or 0, timeout, per_call, per_group, max_concurrent, on_error)
         self._compares = False
+        self.refusal_of_images = None if url or self.needs else ONLY_SERVED  # With `needs` it may leave those rows out.
 
     def prefers(
         self,
@@ -227,14 +234,21 @@ class Judge(Reward):
         if not criteria or (self.reference_column and reference is None):
             return None
         self._check(criteria)
-        require(cell("image") is None and cell("images") is None, questions.NO_PICTURES)
         heard = info.circumstances[row].heard if info.circumstances else ()
-        return Case(
+        case = Case(
             questions.prompt_blocks(heard[0] if heard else prompt, cell("tools")),
             tuple(questions.reply_blocks(prompt, completion, cell("parsed_replies") or (), heard)),
             () if reference is None else questions.reference_blocks(reference),
             tuple(criteria),
         )
+        # An agent need not have sent the row's pictures to the policy.
+        unsent = "".join(tag for tag in map(questions.tag_of, pictures_in(prompt)) if not case.has(tag))
+        case = replace(case, prompt=(("The task's images", unsent), *case.prompt)) if unsent else case
+        if case.has(questions.TAG):
+            require(self.url, ONLY_SERVED)
+        else:
+            require(is_empty(cell("image")) and is_empty(cell("images")), questions.NO_PICTURES)
+        return case
 
     def _check(self, criteria: Sequence[Criterion]) -> None:
         check_rubric(criteria)

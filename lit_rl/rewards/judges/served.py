@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from lit_rl.errors import UsageError, require
 from lit_rl.rewards.calling import TryAgain
+from lit_rl.rewards.judges.questions import content_of
 from lit_rl.rewards.judges.reading import CUT_OFF, TOP_TOKENS, Odds, Unreadable
 
 LONGEST_WAIT = 120.0  # the most seconds that a server's Retry-After is followed for
@@ -77,7 +78,7 @@ class ServedJudge:
 
         self.key()
         body = {name: value for name, value in (options | self.request).items() if value is not None}
-        messages = [{"role": "user", "content": question}]
+        messages = [{"role": "user", "content": content_of(question)}]
         # The client's errors are left behind, since they hold the request with its key.
         failure: Exception = Unreadable(f"{self.url} did not answer with a chat completion.")
         try:

@@ -12,8 +12,9 @@ from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rewards.extras import Circumstances
 from tests import tiny
 from tests.rewards.judges.server import by_length, completion, replies_in, verdict
-from tests.rollouts import games
+from tests.rollouts import games, seeing
 from tests.rollouts.agents import scripted
+from tests.tiny_vision import picture
 
 
 def judged(judge, replies=("x",), prompt="p", seed=0, **columns):
@@ -208,6 +209,42 @@ def test_it_never_judges_without_a_picture(server):
         with pytest.raises(RewardError, match="without its picture"):
             judged(judge, **row)
     assert not server.questions
+
+
+def shown_to(server):
+    """The texts of the last question, and the pixels of its images."""
+    return [part.get("text") or seeing.opened(part["image_url"]["url"]).tobytes() for part in server.questions[-1]]
+
+
+def test_a_served_judge_sees_each_picture_in_its_place(server):
+    class Camera:
+        def step(self, reply):
+            return Observation(["seen:", picture(2)])
+
+    server.answer = lambda question: verdict(3)
+    row, judge = {"prompt": "is <image> red?", "image": picture(1)}, Judge("m", "r", url=server.url)
+    rollout = games.play(["look", "no"], [row], judge, environment=Camera, codec=seeing.codec())
+    before, first, between, second, after = shown_to(server)
+    assert (first, second, rollout.rewards.tolist()) == (picture(1).tobytes(), picture(2).tobytes(), [0.5])
+    assert before.endswith("User:\n```\nis ") and "look" in between and between.endswith("seen:") and "\nno\n" in after
+
+
+def test_it_sees_a_rows_picture_that_an_agent_kept_to_itself(server):
+    def agent(endpoint):
+        scripted.chat(endpoint)(messages=[scripted.user("guess")])
+
+    server.answer = lambda question: verdict(3)
+    module = seeing.module(agent=agent, reward=Judge("m", "r", url=server.url))
+    module.rollout([{"prompt": "what?", "image": picture(1)}])
+    assert shown_to(server)[1] == picture(1).tobytes() and len(shown_to(server)) == 3
+
+
+def test_a_local_judge_refuses_images_before_training(saved):
+    module, rows = seeing.module(reward=Judge(saved("chat"), "r")), [{"prompt": "what?", "image": picture(1)}]
+    with pytest.raises(UsageError, match="The data has images.*give its `url`"):
+        tiny.fit(module, rows, batch_size=1)
+    with pytest.raises(RewardError, match="without its picture"):
+        module.rollout(rows)
 
 
 def test_validation_leaves_ranks_out_of_its_means(server):
