@@ -20,22 +20,33 @@ class SampleLogger(Recorder):
         max_samples: The most training samples to write for a step.
         max_validation_samples: The most for each validation set and each ILQL strength.
         show: How many prompts to print when `fit` ends.
+        max_images: The most small copies of images to keep in `thumbnails`, for the report.
     """
 
     files = (SAMPLES,)
 
     def __init__(
-        self, every_n_steps: int = 1, max_samples: int = 16, max_validation_samples: int = 256, show: int = 5
+        self,
+        every_n_steps: int = 1,
+        max_samples: int = 16,
+        max_validation_samples: int = 256,
+        show: int = 5,
+        max_images: int = 1000,
     ) -> None:
         require_at_least(1, every_n_steps=every_n_steps)
         require_at_least(0, max_samples=max_samples, max_validation_samples=max_validation_samples, show=show)
-        self.every_n_steps, self.show = every_n_steps, show
+        require_at_least(0, max_images=max_images)
+        self.every_n_steps, self.show, self.max_images = every_n_steps, show, max_images
         self.max_samples, self.max_validation_samples = max_samples, max_validation_samples
 
     def record(self, trainer: Trainer, module: Algorithm, split: str) -> None:
         if split != "train" or trainer.global_step % self.every_n_steps == 0:
             limit = self.max_samples if split == "train" else self.max_validation_samples
             rows = [{"step": module.finished_steps, "split": split} | s for s in first_of_each(module.samples, limit)]
+            if module.network.processing:
+                from lit_rl.runs.thumbnails import with_thumbnails
+
+                rows = with_thumbnails(rows, self.folder(trainer), self.max_images)
             append_rows(self.folder(trainer) / SAMPLES, rows)
 
     def rewind(self, trainer: Trainer, step: int) -> None:

@@ -12,11 +12,12 @@ from lit_rl.callbacks.samples import first_of_each
 from lit_rl.errors import require_at_least
 from lit_rl.internals import wandb_options
 from lit_rl.runs.ranks import on_first_rank
-from lit_rl.terminal import as_text, response_of
+from lit_rl.terminal import as_text, observed_in, response_of
+from lit_rl.text.media import pictures_in
 from lit_rl.training.logged_settings import settings_of
 from lit_rl.types import Sample
 
-MAX_CHARACTERS = 2000
+MAX_CHARACTERS, MAX_IMAGES = 2000, 8  # in one cell
 
 
 class WandbTables(Callback):
@@ -92,7 +93,8 @@ class WandbTables(Callback):
             name = "/".join([split, *filter(None, [sample.get("source")]), *strength, "samples"])
             if self._rows[name] < self.max_rows:
                 self._rows[name] += 1
-                logged[name] = self._add(name, _cells(module.finished_steps, sample))
+                images = {"images": _images(sample)} if module.network.processing else {}
+                logged[name] = self._add(name, _cells(module.finished_steps, sample) | images)
         if logged:
             logger.log_metrics(logged, step=module.finished_steps)
 
@@ -104,6 +106,16 @@ class WandbTables(Callback):
         table = self._tables[name]
         table.add_data(*map(cells.get, table.columns))
         return table
+
+
+def _images(sample: Sample) -> list[Any] | None:
+    """Small copies of the prompt's, and then of those that came later."""
+    import wandb
+
+    from lit_rl.text.showing import small
+
+    pictures = dict.fromkeys(pictures_in(sample.get("prompt")) + pictures_in(observed_in(sample)))
+    return [wandb.Image(small(picture), file_type="jpg") for picture in list(pictures)[:MAX_IMAGES]] or None
 
 
 def _cells(step: int, sample: Sample) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Images:
 
     def example_of(self, row: Any, origin: str, parse: Callable[[Any], Example | None]) -> Example | None:
         """What `parse` makes of the row, whose image columns it gets as `Picture`s, with those put in its chat."""
-        read, images = partial(self._read, origin), None
+        read, images = partial(self.read, origin), None
         if isinstance(row, Mapping) and _has_column(row):
             from lit_rl.text.placing import read_columns
 
@@ -35,7 +35,7 @@ class Images:
             return with_images(example, images, read)
         return example
 
-    def _read(self, origin: str, source: Any) -> Any:
+    def read(self, origin: str, source: Any) -> Any:
         from lit_rl.datamodules.reading.images import read_image
 
         return read_image(source, origin, self.max_pixels, self.fetches)

@@ -45,7 +45,7 @@ OPTIONS: dict[str, tuple[Any, Any, str]] = {
     "decide_by": (str | None, None, "The measure that must be better for a go. By default reward, or else win_rate."),
     "tolerance": (dict[str, float], {}, "How much worse a measure may get: --tolerance.perplexity 2."),
 }
-LOADING = ("chat_template", "chat_template_kwargs", "dtype", "trust_remote_code")
+LOADING = ("chat_template", "chat_template_kwargs", "processor_kwargs", "vision", "dtype", "trust_remote_code")
 FEW_ROWS = 20
 
 

@@ -1,20 +1,25 @@
 """`lit-rl predict`: responses to a file or to typed prompts, each with its reward."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import compress
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rl.cli.output import DELIMITERS, write_output
 from lit_rl.cli.responding import Responding, passes, respond
 from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
+from lit_rl.datamodules.reading.media import image_columns
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.errors import require, require_at_least
 from lit_rl.terminal import as_text, response_of, show, show_table
 from lit_rl.training.metrics import deciding_reward, pass_at_k
 from lit_rl.types import Sample
+
+if TYPE_CHECKING:
+    from lit_rl.cli.image_files import ImageFiles
 
 SHOWN_WITH_OUTPUT = 5  # prompts to print when everything goes to a file
 
@@ -62,7 +67,7 @@ class Predict(Responding):
         if output := self.output:
             table = output.suffix.lower() in DELIMITERS
             rows = list(pairs(groups, config["margin"], table) if config["pairs"] else self._output_rows(groups, table))
-            write_output(output, rows)
+            write_output(output, self._files.written(rows) if self._files else rows)
         _show(groups, SHOWN_WITH_OUTPUT if config["output"] else len(groups))
         chosen = {id(sample) for group in groups for sample in group}
         is_chosen = [id(sample) in chosen for sample in samples]
@@ -81,6 +86,14 @@ class Predict(Responding):
         if config["output"]:
             show(f"Wrote {len(rows)} rows to {config['output']}")
 
+    @cached_property
+    def _files(self) -> "ImageFiles | None":
+        if not (self.output and self.model.network.processing):
+            return None
+        from lit_rl.cli.image_files import ImageFiles
+
+        return ImageFiles(self.output, self.datamodule.images, image_columns(self.datamodule.columns))
+
     def _chosen(self, groups: list[list[Sample]]) -> list[list[Sample]]:
         if self.config["min_reward"] is not None:
             kept = [(group, self._passing(group)) for group in groups]
@@ -94,11 +107,12 @@ class Predict(Responding):
         return list(compress(group, passes(group, parts, self.config["min_reward"])))
 
     def _output_rows(self, groups: list[list[Sample]], table: bool) -> Iterator[dict[str, Any]]:
-        data = self.datamodule
+        data, files = self.datamodule, self._files
         by_origin = {group[0]["origin"]: group for group in groups}
         source, split = data.predict_source()
-        for origin, row in read_source(source, split, data.encoding, data.delimiter):
+        for origin, row in read_source(source, split, data.encoding, data.delimiter, files.columns if files else ()):
             row = dict(row) if isinstance(row, Mapping) else {"prompt": row}
+            row = files.read(row, origin) if files and origin in by_origin else row
             for sample in by_origin.get(origin, ()):
                 names = ["prediction", "probabilities"] if "prediction" in sample else ["response", "reward", "rewards"]
                 names += [name for name in ("turns", "figures", "failure") if name in sample]
@@ -112,7 +126,7 @@ class Predict(Responding):
                     while key in result:  # The input's own column stays as it is.
                         key = f"new_{key}"
                     result[key] = value
-                yield result
+                yield files.without_unseen(result) if files and "sequences" in sample else result
 
 
 def _scored(group: list[Sample]) -> list[Sample]:

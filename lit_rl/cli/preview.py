@@ -10,6 +10,7 @@ from rich.text import Text
 
 from lit_rl.algorithms import OnlineAlgorithm
 from lit_rl.cli.app import App
+from lit_rl.cli.drawing import decoded, show_pictures
 from lit_rl.cli.trivial_replies import show_trivial_replies
 from lit_rl.datamodules.serving.loader import Loader, Position
 from lit_rl.datamodules.serving.store import Split
@@ -89,9 +90,10 @@ def _show_record(record: Record, tokenizer: Any) -> None:
         notes += [("chosen", "rejected")[number >= chosen]] if is_pair else [f"score {x:g}" for x in scores]
         text = Text().append(f"\n{visible(record['origin'])} ({', '.join(notes)})\n", "bold")
         for trained, run in groupby(tokens, lambda token: token[1]):
-            part = visible(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
+            part = visible(decoded((token for token, _ in run), tokenizer))
             text.append(f"⟦{part}⟧" if trained else part, "green" if trained else None)
         show(text)
+        show_pictures([token for token, _ in tokens])
 
 
 def _describe(name: str, split: Split, training_rows: set[int] | None) -> list[Any]:

@@ -27,6 +27,7 @@ class Responding(App):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         parser.add_argument("--prompts", nargs="+", help="Prompts, typed here.")
+        parser.add_argument("--images", nargs="+", help="Image files, which are shown with each of --prompts.")
         parser.add_argument("--input", help="A file of rows. By default the data's test or validation rows.")
         parser.add_argument("--candidates", type=int, default=1, help="Responses per prompt.")
         parser.add_argument(
@@ -42,6 +43,9 @@ class Responding(App):
         require_at_least(1, candidates=config["candidates"])
         require(not math.isnan(config["min_reward"] or 0), "--min_reward must be a number.")
         require(not (config["prompts"] and config["input"]), "Give --prompts or --input, but not both.")
+        require(
+            config["prompts"] or not config["images"], "--images goes with --prompts. A file has an `images` column."
+        )
         if output := self.output:
             same = config["input"] and output.resolve() == Path(config["input"]).expanduser().resolve()
             require(not same and not output.is_dir(), f"--output {output} must name a new file.")
@@ -60,7 +64,8 @@ class Responding(App):
     def prepare(self, module: Algorithm, data: TextDataModule) -> None:
         """Read the rows, and refuse what cannot work before anything is sampled."""
         if given := self.config["prompts"] or self.config["input"]:
-            data.sources["predict"] = given
+            images = self.config["images"]
+            data.sources["predict"] = [{"prompt": text, "images": images} for text in given] if images else given
         require(
             data.predict_source()[0] is not None, f"There is nothing to {self.command} on. Give --prompts or --input."
         )

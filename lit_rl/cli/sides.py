@@ -11,13 +11,14 @@ from lit_rl.algorithms import ILQL, SFT, GenerativeAlgorithm, OnlineAlgorithm
 from lit_rl.cli.arguments import run_folder_of
 from lit_rl.errors import require
 from lit_rl.loading import locate, stored_class
-from lit_rl.models.load import Loaded, load_model, load_tokenizer, resolve_dtype, resolve_name
+from lit_rl.models.load import Loaded, load_model, resolve_dtype, resolve_name
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.refusals import check_chat
 from lit_rl.runs.folder import CONFIG, EXPORT, LAST
 from lit_rl.runs.manifest import MANIFEST_FILE
+from lit_rl.runs.processor import tokenizer_and_processing
 from lit_rl.sampling import Sampling
 
 # The arguments of a module that say what it is to do, rather than what it is.
@@ -94,12 +95,15 @@ def open_plain(name: str, settings: dict[str, Any]) -> GenerativeAlgorithm:
     """Its weights are frozen, so they take `dtype` and `quantize` without an adapter."""
     settings = dict(settings)
     trusted, dtype = settings.get("trust_remote_code", False), resolve_dtype(settings.get("dtype"))
-    loaded = _frozen(name, settings.pop("quantize", None), dtype, trusted)
-    return SFT(loaded.model, tokenizer=load_tokenizer(None, name, trusted), **settings)
+    loaded = _frozen(name, settings.pop("quantize", None), settings.pop("vision", None), dtype, trusted)
+    tokenizer = tokenizer_and_processing(loaded.model, name, None, None, None, trusted)[0]
+    return SFT(loaded.model, tokenizer=tokenizer, **settings)
 
 
-def _frozen(name: str | os.PathLike, quantize: str | None, dtype: Any, trusted: bool) -> Loaded:
-    loaded = load_model(name, quantize=quantize, dtype=dtype, trust_remote_code=trusted, frozen=True)
+def _frozen(name: str | os.PathLike, quantize: str | None, vision: str | None, dtype: Any, trusted: bool) -> Loaded:
+    loaded = load_model(
+        name, quantize=quantize, dtype=dtype, trust_remote_code=trusted, frozen=True, vision=vision and "frozen"
+    )
     loaded.model.requires_grad_(False)
     return loaded
 
@@ -116,12 +120,19 @@ def go_to_start(module: GenerativeAlgorithm, side: Side) -> None:
         )
         dtype, settings = module.policy.frozen_dtype, side.manifest["settings"]
         del module.policy  # before the other is loaded
-        loaded = _frozen(str(side.source), settings.get("quantize"), dtype, module.hparams["trust_remote_code"])
+        loaded = _frozen(
+            str(side.source),
+            settings.get("quantize"),
+            settings.get("vision"),
+            dtype,
+            module.hparams["trust_remote_code"],
+        )
         require(
             loaded.fingerprint == side.manifest["fingerprint"],
             f"{side.name} started from {side.source!r}, which has other weights now. Give the original as A.",
         )
         start = Policy(loaded, dtype)
+        start.processing = module.codec.processing
     module.policy = start
     if isinstance(module, ILQL):
         module.guidance = 0.0

@@ -9,6 +9,7 @@ from lit_rl.cli.output import FORMULA
 from lit_rl.datamodules.reading.layouts import forks
 from lit_rl.errors import require
 from lit_rl.rollouts.episodes import continues_text
+from lit_rl.text.media import IMAGE_COLUMNS
 from lit_rl.types import Sample
 
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")  # A chat reads differently without these.
@@ -37,7 +38,7 @@ def with_new_reply(row: dict[str, Any], sample: Sample, renames: Mapping[str, st
     new, prompt = episode_columns(sample), sample["prompt"]
     if isinstance(prompt, str) and "turns" not in sample:
         exact = new if table else {}  # A table guards text that looks like a formula, but holds JSON as it is.
-        has_reply = held or is_alpaca
+        has_reply = held or is_alpaca or names & {*IMAGE_COLUMNS}  # Its neighbours with images get `messages`.
         new = ({"prompt": prompt, "completion": sample["response"]} if has_reply else {}) | exact
     displaced = held | ({"reward", "label"} if held else set())
     result = {}

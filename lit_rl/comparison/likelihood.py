@@ -7,6 +7,7 @@ there, whether the response itself came from top-k, greedy or beam search.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Trace:
     row: Sequences
     tokens: Tensor
     log_prob: float
+    processor: dict[str, Any] | None  # the settings that gave its images their tokens
 
 
 def traces_of(module: GenerativeAlgorithm, rollout: Sequences) -> list[Trace]:
@@ -40,7 +42,12 @@ def traces_of(module: GenerativeAlgorithm, rollout: Sequences) -> list[Trace]:
     )
     tokens, log_probs = _read(module, rows)
     each = zip(rows.to("cpu").split(1), tokens.cpu(), log_probs, strict=True)
-    return [Trace(row, drawn[: row.mask.shape[1]].clone(), log_prob) for row, drawn, log_prob in each]
+    processor = _processor(module) if rollout.pictures else None
+    return [Trace(row, drawn[: row.mask.shape[1]].clone(), log_prob, processor) for row, drawn, log_prob in each]
+
+
+def _processor(module: GenerativeAlgorithm) -> dict[str, Any] | None:
+    return module.policy.processing.described() if module.policy.processing else None
 
 
 def kl_from(module: GenerativeAlgorithm, own: Sequences, traces: Sequence[Trace]) -> list[float | None]:
@@ -52,6 +59,8 @@ def kl_from(module: GenerativeAlgorithm, own: Sequences, traces: Sequence[Trace]
     rows, policy = first.join(*others).to(own.mask.device), module.policy
     if not module.source.rules.interactive:
         rows = replace(rows, prompt_ids=own.prompt_ids, prompt_mask=own.prompt_mask, pictures=own.pictures)
+    elif (theirs := next(filter(None, (trace.processor for trace in traces)), None)) and theirs != _processor(module):
+        return [None] * len(traces)  # This model would give the images in B's episodes other tokens.
     lengths = zip(rows.prompt_mask.sum(1).tolist(), (rows.present & (rows.sequence == 0)).sum(1).tolist(), strict=True)
     if any(policy.overflows(*pair) for pair in lengths):
         return [None] * len(traces)

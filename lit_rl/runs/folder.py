@@ -17,6 +17,7 @@ WARNINGS = "warnings.jsonl"
 LAST = "checkpoints/last.ckpt"
 BEST = "checkpoints/best.ckpt"
 EXPORT = "export"
+THUMBNAILS = "thumbnails"
 
 
 @contextmanager

@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import wandb
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+from PIL import Image
 
 from lit_rl.callbacks import SafeCheckpoint, WandbTables
 from lit_rl.datamodules import TextDataModule
 from lit_rl.rewards import Reward
 from tests import tiny
 from tests.distributed.launching import free_port
+from tests.rollouts import seeing
 
 pytestmark = pytest.mark.xdist_group("wandb")
 
@@ -56,6 +58,19 @@ def test_a_table_for_each_strength_and_the_same_id_after_a_resume():
         assert [row["step"] for row in logged(f"val/guidance_{strength}/samples")] == [1, 1, 2, 2]
     first, second = Path("wandb").glob("offline-run-*/run-*.wandb")
     assert first.name == second.name
+
+
+def test_images_are_small_and_beside_their_rows():
+    rows = [{"prompt": "none"}, {"prompt": "two", "images": [Image.new("RGB", (400, 200), c) for c in ("red", "blue")]}]
+    data = TextDataModule(rows, batch_size=2, shuffle=False)
+    tiny.fit(seeing.module(group_size=2), data, callbacks=[WandbTables()])
+    plain, _, shown, _ = logged("train/samples")
+    assert (plain["images"], shown["prompt"]) == (None, "user: [image][image]two")
+    images = [Image.open(f) for f in Path().rglob("*") if f.is_file() and f.read_bytes().startswith(b"\xff\xd8")]
+    assert {(image.size, image.getpixel((0, 0))[0] > 128) for image in images} == {
+        ((192, 96), x) for x in (True, False)
+    }
+    assert len(shown["images"]) == 2
 
 
 def test_without_a_login_it_goes_offline_instead_of_asking(monkeypatch):
