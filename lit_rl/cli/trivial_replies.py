@@ -42,8 +42,9 @@ def show_trivial_replies(module: OnlineAlgorithm, rollout: Rollout) -> None:
         verdicts = alone.verdicts({name: [own[label] for label in labels] for name, own in means.items()}, len(labels))
         rows = [[x, total(row), *(own[x] for own in means.values())] for x, row in zip(labels, verdicts, strict=True)]
         show_table("\nWhat trivial replies earn", ["Reply", "Sum", *means], rows)
-        usual = rows[-1][1]
-        if better := [repr(TRIVIAL[x]) for x, own, *_ in rows[:-1] if None not in (own, usual) and own > usual + 1e-6]:
+        *sums, usual = map(total, verdicts)
+        given = {text: own for text, own in zip(TRIVIAL.values(), sums, strict=True) if own is not None}
+        if better := [repr(text) for text, own in given.items() if usual is not None and own > usual + 1e-6]:
             notes.append(f"These earn more than the samples do, so the policy may learn them: {', '.join(better)}")
     for note in notes:
         show(note)
@@ -87,7 +88,8 @@ def _episode(module: OnlineAlgorithm, sample: Sample, context: list[int], group:
         episode.add_reply(ids, finished and bool(ids), stops, 0)
 
     if text is None:
-        for turn, following in zip(turns, [*turns[1:], {}], strict=True):
+        followers: list[Sample] = [*turns[1:], {}]
+        for turn, following in zip(turns, followers, strict=True):
             say(turn["reply"], sample["finished"] or bool(following))
             episode.turns[-1].outcome.observation = following.get("sent", turn.get("observation", ""))
     else:
