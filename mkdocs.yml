@@ -51,6 +51,7 @@ nav:
   - own-agent.md
   - command-line.md
   - compare.md
+  - sharing.md
   - Recipes:
       - recipes/index.md
       - recipes/sentiment.md

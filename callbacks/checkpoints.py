@@ -1,4 +1,5 @@
 import math
+import shutil
 import signal
 import tempfile
 import time
@@ -13,7 +14,8 @@ from lit_rl.algorithms.base import Algorithm
 from lit_rl.callbacks.recorder import is_partial
 from lit_rl.errors import require, require_at_least, require_choice, require_positive
 from lit_rl.internals import FindsLastCheckpoint
-from lit_rl.runs.folder import BEST, LAST, writing
+from lit_rl.runs.best import STATE_KEY, record_in
+from lit_rl.runs.folder import BEST, LAST, replacing, writing
 from lit_rl.runs.owner import RunFolder
 from lit_rl.runs.ranks import gather, on_first_rank
 from lit_rl.runs.saving import save
@@ -29,7 +31,7 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
     Args:
         every_n_steps: Save after this many steps.
         every_minutes: Save when this long has passed since the last save.
-        monitor: Also keep `checkpoints/best.ckpt`, by this validation metric.
+        monitor: Also keep `checkpoints/best.ckpt`, by this validation metric. `lit-rl fit` then exports that.
         mode: Whether the best is its "min" or its "max". By default "min" for a loss, and otherwise "max".
     """
 
@@ -52,7 +54,7 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
 
     @property
     def state_key(self) -> str:
-        return "SafeCheckpoint"
+        return STATE_KEY
 
     def state_dict(self) -> dict[str, Any]:
         return {"monitor": [self.metric, self.sign], "best": self.best}
@@ -71,10 +73,33 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
             self.best = self.best if trainer.global_step else -math.inf  # A resume restores it after this.
             on_first_rank(trainer, lambda: _try_writing(Path(trainer.default_root_dir, LAST)))
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
+        if self.metric and RunFolder.of(trainer).resumed_at is not None:
+            self.best = on_first_rank(trainer, lambda: self._find_best(trainer))
+
+    def _find_best(self, trainer: Trainer) -> float:
+        """The value to beat after a resume. It is that of a file which this folder has, or else there is none."""
+        folder, resumed = RunFolder.of(trainer).path, Path(str(trainer.ckpt_path)).resolve()
+        own, beside = record_in(folder / BEST), resumed.with_name(Path(BEST).name)
+        # A kill between the two saves leaves `best.ckpt` ahead of `last.ckpt`.
+        goes_on = resumed == (folder / LAST).resolve() and own.get("monitor") == [self.metric, self.sign]
+        if goes_on or own == self.state_dict():
+            return own["best"]
+        if record_in(beside) != self.state_dict():
+            return -math.inf
+        with beside.open("rb") as source, replacing(folder / BEST) as file:
+            shutil.copyfileobj(source, file)
+        return self.best
+
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
         self._listen(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: Algorithm) -> None:
+        require(
+            self.metric is None or (trainer.enable_validation and trainer.val_dataloaders != []),
+            f"monitor is {self.metric!r}, but this run never validates. Give it validation rows, as with the data's "
+            "`validation` or `validation_fraction`, and leave limit_val_batches above 0.",
+        )
         self._listen(trainer)
         self._saved_time = time.monotonic()
 
@@ -115,6 +140,7 @@ class SafeCheckpoint(FindsLastCheckpoint, ModelCheckpoint):
         value = on_first_rank(trainer, lambda: self.sign * float(metrics[str(self.metric)]))
         if value > self.best and not trainer.sanity_checking:
             self.best = value
+            pl_module.validated = pl_module.validated | {"best_by": self.metric}
             save(trainer, Path(trainer.default_root_dir, BEST))
             self._save_last(trainer)  # Or a resume could replace the best with something worse.
 

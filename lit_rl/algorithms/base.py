@@ -1,6 +1,7 @@
 """What every algorithm does around its step: set-up, the optimiser, evaluation, saving and export."""
 
 import inspect
+import math
 import os
 from typing import Any, ClassVar, Self
 
@@ -83,6 +84,7 @@ class Algorithm(Step):
         self.earlier_fits, self._fitted = 0, False
         self.loaded_from: str | None = None  # a checkpoint or an export, for the results of `validate` to name
         self.traces = Traces()
+        self.validated: dict[str, Any] = {}  # the `step` and `metrics` of the latest validation, for the model card
 
     @property
     def network(self) -> Network:
@@ -120,7 +122,7 @@ class Algorithm(Step):
         if stage == "fit":
             self.finished_steps, self.loaded_from, self.optimisers.resumed = trainer.global_step, None, None
             self.earlier_fits += self._fitted and trainer.global_step == 0
-            self._fitted = True
+            self._fitted, self.validated = True, {}
         self.evaluator = Evaluator()  # An earlier evaluation may have been cut short.
         self.seed = on_first_rank(trainer, torch.initial_seed)
         self.train()
@@ -157,6 +159,9 @@ class Algorithm(Step):
 
     def on_validation_epoch_end(self) -> None:
         self.evaluator.finish(self, "val", self.summarise)
+        if not self.trainer.sanity_checking:
+            finite = {name: x for name, x in self.latest_metrics.items() if math.isfinite(x)}  # JSON has no others.
+            self.validated = {"step": self.finished_steps, "metrics": finite}
 
     def on_test_epoch_end(self) -> None:
         self.evaluator.finish(self, "test", self.summarise)
@@ -166,12 +171,14 @@ class Algorithm(Step):
     def saved_state(self) -> dict[str, Any]:
         """Plain values, other than weights, that checkpoints and exports keep. Extend it in a subclass."""
         fits = self.earlier_fits + self._fitted
-        return {"seed": self.seed, "skipped_updates": self.updater.skipped, "fits": fits, "step": self.finished_steps}
+        state = {"seed": self.seed, "skipped_updates": self.updater.skipped, "fits": fits, "step": self.finished_steps}
+        return state | ({"validated": self.validated} if self.validated.get("step") == self.finished_steps else {})
 
     def restore_state(self, state: dict[str, Any]) -> None:
         """The inverse of `saved_state`."""
         self.seed, self.updater.skipped, fits = state["seed"], state["skipped_updates"], state.get("fits", 1)
         self.earlier_fits, self._fitted, self.finished_steps = max(fits - 1, 0), fits > 0, state.get("step", 0)
+        self.validated = state.get("validated", {})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.add_to_checkpoint(self, checkpoint)

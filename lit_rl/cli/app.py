@@ -15,7 +15,7 @@ from lit_rl.callbacks import HealthMonitor, MetricsLogger, SafeCheckpoint, Sampl
 from lit_rl.cli.arguments import ALIASES, STORED, checkpoint_flag, complete
 from lit_rl.cli.parser import Parser
 from lit_rl.cli.quiet import quieten
-from lit_rl.cli.run_folder import ConfigAndExport
+from lit_rl.cli.run_folder import ConfigAndExport, of_this_trial
 from lit_rl.errors import UsageError, require
 from lit_rl.loading import load, locate, stored_class
 from lit_rl.runs.checkpoint import read_checkpoint
@@ -79,7 +79,7 @@ class App(LightningCLI):
         given, trainer = self.config["ckpt_path"], self.config["trainer"]
         if trainer["default_root_dir"] is None:
             trainer["default_root_dir"] = f"runs/{self.config['model.class_path'].rpartition('.')[2].lower()}"
-        root = Path(trainer["default_root_dir"]).expanduser()
+        root = of_this_trial(Path(trainer["default_root_dir"]).expanduser())
         trainer["default_root_dir"] = str(root)
         root = self.root = self.home / root
         if given == "last" and self.command in ("fit", "preview", "plan") and not (root / LAST).exists():
@@ -90,6 +90,10 @@ class App(LightningCLI):
             )
         if self.command != "fit":
             return
+        require(
+            self.config["checkpoint.monitor"] is None or trainer["enable_checkpointing"] is not False,
+            "--checkpoint.monitor keeps the best checkpoint, so it needs checkpoints. Turn enable_checkpointing on.",
+        )
         refuse_if_used(root, self.checkpoint, (LAST, BEST, f"{EXPORT}/{MANIFEST_FILE}"))
         if self.checkpoint is not None:
             require(

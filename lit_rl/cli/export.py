@@ -6,7 +6,7 @@ from lit_rl.errors import require
 
 def run(command: str, args: list[str]) -> None:
     parser = ArgumentParser("lit-rl export", description="Write a folder that transformers or peft loads.")
-    parser.add_argument("source", nargs="?", help="a run folder, a checkpoint or an earlier export")
+    parser.add_argument("source", nargs="?", help="a checkpoint, an export, or a run: its best step, or its last")
     parser.add_argument("destination", nargs="?", help="by default the run's export/, or merged/ with --merge")
     parser.add_argument("--ckpt_path", help="the source, by the name that the other commands use")
     parser.add_argument("--output", help="the destination")
@@ -22,11 +22,12 @@ def run(command: str, args: list[str]) -> None:
     from lit_rl.cli.arguments import run_folder_of
     from lit_rl.cli.quiet import quieten
     from lit_rl.loading import load, locate
+    from lit_rl.runs.best import best_of
     from lit_rl.runs.folder import EXPORT
 
     quieten()
-    found = locate(source)
+    found = best_of(Path(source).expanduser()) or locate(source)
     destination = Path(destination or (run_folder_of(found) or found.parent) / ("merged" if given.merge else EXPORT))
     module = load(found, **({"trust_remote_code": True} if given.trust_remote_code else {}))
     module.export(destination, merge=given.merge, dtype=given.dtype)
-    print(f"Exported to {destination}")
+    print(f"Exported to {destination}, from {found}")

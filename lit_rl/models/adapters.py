@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
@@ -156,6 +157,8 @@ def adapter_base(name: str) -> str | None:
 
     base = PeftConfig.from_pretrained(name).base_model_name_or_path
     require(base, f"The adapter {name!r} names no base model. Load it with peft, and pass the object.")
+    if not Path(name).is_dir() and Path(base).is_absolute() and Path(base).name == BASE_FOLDER:  # an uploaded export
+        return str(Path(snapshot_download(name, allow_patterns=f"{BASE_FOLDER}/*"), BASE_FOLDER))
     return base
 
 

@@ -198,7 +198,7 @@ def load_model(
             model, untrained = adapter.put_on(model), ()
     keep_gradients(model)
     model = _ready(model, lora, untrained, vision, frozen)
-    fingerprint = "+".join(_fingerprint(part) for part in (base, name) if part and not outlining.get())
+    fingerprint = "+".join(fingerprint_of(part) for part in (base, name) if part and not outlining.get())
     # The fast PiSSA leaves base weights that depend on chance, so no name gives them again.
     repeatable = not initialisation(model).startswith("pissa_niter")
     require(
@@ -321,7 +321,7 @@ def _load_weights(
     return back_on_cpu(model), tuple(untrained)
 
 
-def _fingerprint(name: str) -> str:
+def fingerprint_of(name: str) -> str:
     """A hash of the weight files, which does not depend on the device or type that they are loaded to."""
     folder = Path(find_adapter_config_file(name) or cached_file(name, "config.json")).parent
     digest = xxhash.xxh3_128()

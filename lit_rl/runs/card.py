@@ -1,37 +1,56 @@
-"""An export's README, whose code uses the model in plain transformers or peft as training did."""
+"""An export's README: the Hub's metadata, the results, and code that uses the model as training did."""
 
 import json
 import os
+import re
 from typing import Any, cast
 
+from huggingface_hub import EvalResult, ModelCardData
+
+from lit_rl.models.adapters import BASE_FOLDER
+from lit_rl.models.network import Network
 from lit_rl.models.scorer import Scorer
 from lit_rl.models.towers import lacks_classifier, sees
+from lit_rl.runs.lineage import parent_of
 from lit_rl.runs.module import Module
 from lit_rl.runs.stored_start import generates
 from lit_rl.text.codec import Codec
 
-_ADAPTER_ON_WHOLE_MODEL = """base = PeftConfig.from_pretrained(folder).base_model_name_or_path
-model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), folder)"""
-_ADAPTER_ON_OWN_CLASSIFIER = """base = PeftConfig.from_pretrained(folder).base_model_name_or_path
-body = AutoModel.from_pretrained(base, num_labels=1)
+_ADAPTER_ON_OWN_CLASSIFIER = """body = AutoModel.from_pretrained(base, num_labels=1)
 model = Scorer(body.config).to(body.dtype)
 model.model = body
 model = PeftModel.from_pretrained(model, folder)"""
 _CHAT = "tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors='pt'{})"
+_MODELS = ("policy", "backbone", "tokenizer", "reference", "teacher")
+# The Hub's name for what each of transformers' classes does. It has none of its own for an encoder-decoder.
+_PIPELINES = {"ImageTextToText": "image-text-to-text", "SequenceClassification": "text-classification"}
 
 
-def model_card(module: Module, manifest: dict[str, Any]) -> str:
-    core, source = module.network.core, manifest["source"]
-    use = _generating(module.codec) if generates(module) else _scoring(cast(Scorer, module.network))
-    code = f"{_loading(core, manifest['adapter'])}\n\n{use}".replace("`", "\\x60")
-    base = f"base_model: {json.dumps(source)}\n" if source and not os.path.isabs(source) else ""
-    details = json.dumps(manifest["settings"] | manifest["state"], indent=2).replace("`", "\\u0060")
+def model_card(module: Module, manifest: dict[str, Any], carries_base: bool) -> str:
+    network, state = module.network, dict(manifest["state"])
+    title = f"{network.core.config.model_type}, tuned with {manifest['algorithm']}"
+    validated = state.pop("validated", {})
+    results = {
+        name.removeprefix("val/"): float(f"{value:.6g}")
+        for name, value in validated.get("metrics", {}).items()
+        if "/confusion/" not in name
+    }
+    use = _generating(module.codec) if generates(module) else _scoring(cast(Scorer, network))
+    code = f"{_loading(network, manifest['adapter'], carries_base)}\n\n{use}".replace("`", "\\x60")
+    settings = {  # A card is for publishing, and a path means nothing elsewhere.
+        name: "a local folder" if name in _MODELS and os.path.isabs(value or "") else value
+        for name, value in manifest["settings"].items()
+    }
+    details = json.dumps(settings | state, indent=2).replace("`", "\\u0060")
     return f"""---
-library_name: {"peft" if manifest["adapter"] else "transformers"}
-{base}tags: [lit_rl, {manifest["algorithm"].lower()}]
+{_metadata(network, manifest, title, results, carries_base).to_yaml()}
 ---
 
-# {core.config.model_type}, tuned with {manifest["algorithm"]}
+# {title}
+
+{_origin(network, manifest, carries_base)}
+{_results(state.get("step"), validated.get("best_by"), results)}
+## Use
 
 ```python
 folder = "path/to/this/folder"
@@ -48,22 +67,80 @@ folder = "path/to/this/folder"
 """
 
 
-def _loading(core: Any, adapter: bool) -> str:
+def _metadata(
+    network: Network, manifest: dict[str, Any], title: str, results: dict[str, float], carries_base: bool
+) -> ModelCardData:
+    task, base = _PIPELINES.get(_task(network.core), "text-generation"), manifest["base_model"]
+    data = {"dataset_type": "custom", "dataset_name": "The run's validation rows", "dataset_split": "validation"}
+    scores = [EvalResult(task, metric_type=name, metric_value=x, **cast(Any, data)) for name, x in results.items()]
+    # An adapter that lies on another export does not fit the Hub model that both descend from.
+    fits_base = manifest["adapter"] and not carries_base
+    return ModelCardData(
+        library_name="peft" if manifest["adapter"] else "transformers",
+        pipeline_tag=task,
+        base_model=base,
+        base_model_relation=base and ("adapter" if fits_base else "finetune"),
+        tags=["lit_rl", manifest["algorithm"].lower()],
+        model_name=title if scores else None,
+        eval_results=scores or None,
+    )
+
+
+def _origin(network: Network, manifest: dict[str, Any], carries_base: bool) -> str:
+    base = manifest["base_model"]
+    text = "This model was trained with lit_rl" + (f", and descends from `{base}`." if base else ".")
+    if carries_base:
+        return f"{text} It is an adapter for the model in `{BASE_FOLDER}/`."
+    if manifest["adapter"] and os.path.isabs(parent_of(network)):
+        return (
+            f"{text} It is an adapter for a model in a local folder, which is not included. On another machine, "
+            "set `base_model_name_or_path` in `adapter_config.json` to that model's name or folder."
+        )
+    return text
+
+
+def _results(step: int | None, best_by: str | None, results: dict[str, float]) -> str:
+    lines = []
+    if step:
+        chosen = f", which had the run's best {_escaped(best_by)} in validation" if best_by else ""
+        lines += ["", f"These are the weights after step {step}{chosen}."]
+    if results:
+        lines += ["", "## Results", "", "| Metric on the run's validation rows | Value |", "|---|---|"]
+        lines += [f"| {_escaped(name)} | {value:.4g} |" for name, value in results.items()]
+    return "\n".join([*lines, ""])
+
+
+def _escaped(name: str) -> str:
+    """Users name their rewards and their sets, and no name may be read as Markdown."""
+    return re.sub(r"[^\w /@.-]", lambda found: f"&#{ord(found[0])};", name)
+
+
+def _task(core: Any) -> str:
     task = "Seq2SeqLM" if core.config.is_encoder_decoder else "ImageTextToText" if sees(core.config) else "CausalLM"
-    task = task if core.can_generate() else "SequenceClassification"
+    return task if core.can_generate() else "SequenceClassification"
+
+
+def _loading(network: Network, adapter: bool, carries_base: bool) -> str:
+    core, task = network.core, _task(network.core)
+    more, labels = (", GenerationConfig", "") if core.can_generate() else ("", ", num_labels=1")
+    named = "PeftConfig.from_pretrained(folder).base_model_name_or_path"
+    find_base = f"base = folder + '/{BASE_FOLDER}'" if carries_base else f"base = {named}"
+    import_peft = f"from peft import {'' if carries_base else 'PeftConfig, '}PeftModel"
     if task == "SequenceClassification" and lacks_classifier(core.config):
         from lit_rl.models.classifiers import family_base
 
-        lines = _own_classifier(family_base(type(core.config)), adapter)
+        lines = [import_peft] * adapter + _own_classifier(family_base(type(core.config)), adapter)
+        lines += [find_base, _ADAPTER_ON_OWN_CLASSIFIER] if adapter else ["model = Scorer.from_pretrained(folder)"]
     elif not adapter:
         lines = [f"from transformers import AutoModelFor{task}, AutoTokenizer", ""]
         lines += [f"model = AutoModelFor{task}.from_pretrained(folder)"]
-    elif task == "ImageTextToText":
-        lines = ["from peft import PeftConfig, PeftModel"]
-        lines += [f"from transformers import AutoModelFor{task}, AutoTokenizer, GenerationConfig", ""]
-        lines += [_ADAPTER_ON_WHOLE_MODEL]
+    elif carries_base or task == "ImageTextToText":
+        lines = [import_peft, f"from transformers import AutoModelFor{task}, AutoTokenizer{more}", "", find_base]
+        lines += [f"model = AutoModelFor{task}.from_pretrained(base{labels})"]
+        if network.new_embeddings:
+            lines += [f"model.resize_token_embeddings({len(core.get_input_embeddings().weight)})"]
+        lines += ["model = PeftModel.from_pretrained(model, folder)"]
     else:
-        more, labels = (", GenerationConfig", "") if core.can_generate() else ("", ", num_labels=1")
         lines = [f"from peft import AutoPeftModelFor{task}", f"from transformers import AutoTokenizer{more}", ""]
         lines += [f"model = AutoPeftModelFor{task}.from_pretrained(folder{labels})"]
     lines += ["tokenizer = AutoTokenizer.from_pretrained(folder)"]
@@ -76,13 +153,11 @@ def _loading(core: Any, adapter: bool) -> str:
 
 
 def _own_classifier(base: type, adapter: bool) -> list[str]:
-    lines = ["from peft import PeftConfig, PeftModel"] * adapter
-    lines += [f"from transformers import {'AutoModel, ' * adapter}AutoTokenizer"]
+    lines = [f"from transformers import {'AutoModel, ' * adapter}AutoTokenizer"]
     lines += ["from transformers.modeling_layers import GenericForSequenceClassification"]
     lines += [f"from {base.__module__} import {base.__name__}", ""]
     lines += ["# transformers has no classifier for this family, but it has the parts of one."]
-    lines += [f"class Scorer(GenericForSequenceClassification, {base.__name__}): pass", ""]
-    return [*lines, _ADAPTER_ON_OWN_CLASSIFIER if adapter else "model = Scorer.from_pretrained(folder)"]
+    return [*lines, f"class Scorer(GenericForSequenceClassification, {base.__name__}): pass", ""]
 
 
 def _generating(codec: Codec) -> str:

@@ -29,6 +29,7 @@ from lit_rl.models.sharing import sharing_copy
 from lit_rl.models.towers import sees
 from lit_rl.runs.card import model_card
 from lit_rl.runs.folder import writing
+from lit_rl.runs.lineage import carry_base, export_around, hub_ancestor, parent_of
 from lit_rl.runs.manifest import MANIFEST_FILE, describe, plain, read_manifest
 from lit_rl.runs.module import Module, trusts_code
 from lit_rl.runs.spool import move_to_file
@@ -69,7 +70,7 @@ def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | 
             tokens.eos_token_id = stops[0] if len(stops) == 1 else stops or None
             tokens.save_pretrained(staging)
         if adapter:
-            _save_adapter(network, staging, folder, tokens)
+            _save_adapter(network, staging, folder, tokens, portable=True)
         else:
             model = _merged(module, near) if is_adapted(network.model) else network.model
             _save_model(_with_other_parts(model, module, staging), staging, dtype, tokens, near)
@@ -80,9 +81,10 @@ def export(module: Module, folder: str | os.PathLike, merge: bool, dtype: str | 
         heads = {key: value.detach().cpu().clone().contiguous() for key, value in head_state(module).items()}
         if heads:
             save_file(heads, staging / HEADS_FILE)
-        manifest = describe(module) | {"adapter": adapter}
+        manifest = describe(module) | {"adapter": adapter, "base_model": hub_ancestor(parent_of(network))}
         export_reference(module, manifest, staging, folder)
-        (staging / "README.md").write_text(model_card(module, manifest), encoding="utf-8")
+        card = model_card(module, manifest, carries_base=(staging / BASE_FOLDER).is_dir())
+        (staging / "README.md").write_text(card, encoding="utf-8")
         manifest["files"] = sorted(entry.name for entry in staging.iterdir())
         (staging / MANIFEST_FILE).write_text(json.dumps(plain(manifest), indent=2), encoding="utf-8")
         _move_into(staging, folder)
@@ -141,7 +143,10 @@ def _with_other_parts(model: Any, module: Module, folder: Path) -> Any:
     return whole
 
 
-def _save_adapter(network: Network, staging: Path, destination: Path, tokens: Any = None) -> None:
+def _save_adapter(
+    network: Network, staging: Path, destination: Path, tokens: Any = None, portable: bool = False
+) -> None:
+    """A `portable` one takes its base along if that is a local export, which no other machine has."""
     model, config = network.model, network.adapter_config
     base, before = config.base_model_name_or_path, dict(vars(config))
     try:
@@ -150,13 +155,14 @@ def _save_adapter(network: Network, staging: Path, destination: Path, tokens: An
             config.base_model_name_or_path = str(destination / BASE_FOLDER)
             if initialisation(model).startswith(CHANGES_BASE):  # That base has been changed already.
                 config.init_lora_weights = True
-        elif base and Path(base).resolve() == destination / BASE_FOLDER:
-            shutil.copytree(base, staging / BASE_FOLDER)
-        else:
+        elif base and portable:
             require(
-                not base or Path(base).resolve() != destination,
+                Path(base).resolve() != destination,
                 f"{destination} is this adapter's base model. Export to another folder.",
             )
+            if export_around(Path(base)):
+                carry_base(network, Path(base), staging / BASE_FOLDER)
+                config.base_model_name_or_path = str(destination / BASE_FOLDER)
         adapted = any("lora_" in name for name, _ in model.get_input_embeddings().named_parameters())
         state = {name: x if isinstance(x, Deferred) else x.detach() for name, x in unread_state(model).items()}
         model.save_pretrained(staging, state_dict=state, save_embedding_layers=adapted or network.new_embeddings)

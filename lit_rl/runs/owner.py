@@ -114,11 +114,7 @@ class RunFolder(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.trained_nothing(trainer):
-            given = self.module.traces.given = self.module.arguments, dict(self.module.hparams)
-            # Where the models are is a fact of today, as they may have moved.
-            places = self.module.network_argument, "tokenizer", "reference", "teacher"
-            pairs = zip(self._trained_with, given, strict=True)
-            _state(self.module, *(then | {name: now[name] for name in places if name in now} for then, now in pairs))
+            state_as_trained(self.module, self._trained_with)
             rank_zero_info(
                 f"Nothing was left to train: the run had already reached step {self.resumed_at}, and keeps the "
                 "settings that it was trained with. To go on, raise max_steps or max_epochs."
@@ -178,6 +174,15 @@ class RunFolder(Callback):
             with writing(earlier / name):
                 keep(self.path / name, earlier / name)
         rank_zero_info(f"The files of an earlier fit are kept in {earlier}.")
+
+
+def state_as_trained(module: Occupant, trained_with: list[dict[str, Any]]) -> None:
+    """Until its next fit, the module states these arguments and settings, which are a checkpoint's."""
+    given = module.traces.given = module.traces.given or (module.arguments, dict(module.hparams))
+    # Where the models are is a fact of today, as they may have moved.
+    places = module.network_argument, "tokenizer", "reference", "teacher"
+    pairs = zip(trained_with, given, strict=True)
+    _state(module, *(then | {name: now[name] for name in places if name in now} for then, now in pairs))
 
 
 def _state(module: Module, arguments: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ import pytest
 from benchmarks import kills
 from lit_rl.runs.folder import read_metrics, read_rows
 from tests import tiny
+from tests.cli.test_run_folder import assert_the_best_is_exported, monitored
 from tests.distributed import launching
 
 
@@ -24,6 +25,13 @@ def assert_both_ranks_trained(folder):
 def test_the_example_subclass_from_the_command_line(tmp_path, saved):
     launching.run([fit("rank_grpo.RankGRPO", saved("gpt2"), "--trainer.devices=2")], tmp_path)
     assert_both_ranks_trained(tmp_path)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_ranks_export_the_best_step(tmp_path, saved, strategy):
+    command = ["lit_rl", *monitored(saved("gpt2")), "--trainer.devices=2", f"--trainer.strategy={strategy}"]
+    launching.run([command] * 2, tmp_path, launching.ranks(2))
+    assert_the_best_is_exported(tmp_path / "run")
 
 
 def test_two_nodes_under_torchrun(tmp_path, saved):
