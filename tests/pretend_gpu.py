@@ -24,6 +24,8 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 def is_on_gpu(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers builds some masks under `vmap`.
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return "on_gpu" in Plain.untyped_storage(tensor).__dict__
 
 
@@ -52,6 +54,8 @@ class _Rules(TorchDispatchMode):
             return operation(*args, **kwargs)
         inputs = _tensors((*args, *kwargs.values()))
         if there := any(map(is_on_gpu, inputs)):
+            if name is aten.index_put and type(torch._C._current_autograd_node()).__name__ == "IndexPutBackward0":
+                _put_on_gpu(args[2])  # C++ makes these zeros from options, which do not hold the mark.
             # The host's indices may index a tensor on the GPU, and the host's scalars mix with anything.
             for tensor in _tensors((args[0], *args[2:])) if name in INDEXING else inputs:
                 if tensor.ndim and not is_on_gpu(tensor):
@@ -83,7 +87,7 @@ def _to(tensor, *args, copy=False, **kwargs):
     device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
     if device is None or device.type != "cpu":
         return Plain.to(tensor, *args, copy=copy, **kwargs)
-    if (device == GPU) == is_on_gpu(tensor):
+    if (device == GPU) == is_on_gpu(tensor) or torch._C._are_functorch_transforms_active():  # `vmap` loses the mark.
         return Plain.to(tensor, HOST, dtype or tensor.dtype, copy=copy)
     return _Move.apply(tensor, device, dtype or tensor.dtype)
 

@@ -10,7 +10,7 @@ from lit_rl.models import head
 
 # What lit_rl installs, and torch, transformers, lightning and peft do not.
 ABSENT = ["bitsandbytes", "datasets", "jsonargparse", "matplotlib", "pyarrow", "rapidfuzz", "wandb", "xxhash"]
-ABSENT += ["jsonschema", "tenacity"]
+ABSENT += ["jsonschema", "tenacity", "PIL"]
 
 
 def test_the_check_passes_with_only_four_libraries():
@@ -25,7 +25,7 @@ runpy.run_module("lit_rl.check", run_name="__main__")
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(text in done.stdout for text in (*invariants.CHECKS, "bf16-mixed", "times as fast", "All passed"))
-    assert "nf4 was not checked" in done.stdout and "memory plan" in done.stdout
+    assert all(text in done.stdout for text in ("nf4 was not checked", "Images were not checked", "memory plan"))
 
 
 def test_a_peak_far_above_the_plan_fails_the_check():

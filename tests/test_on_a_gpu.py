@@ -9,11 +9,11 @@ from torch.testing import assert_close
 
 import lit_rl
 from lit_rl.callbacks import SafeCheckpoint
-from lit_rl.check import invariants
+from lit_rl.check import invariants, seeing
 from lit_rl.datamodules import TextDataModule
 from lit_rl.models import kernels
 from lit_rl.models.policy import Policy
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.pretend_gpu import pretend_gpu
 from tests.rollouts.games import EPISODES
 
@@ -103,6 +103,22 @@ def test_the_invariants_hold_in_bf16(gpu, check):
     measure, limit = invariants.CHECKS[check]
     assert measure(invariants.Case("gpt2", "bf16-mixed", gpu)) <= limit
     assert kernels._keeps_sums(gpu, torch.bfloat16)  # So the logits took a GPU's path.
+
+
+@pytest.mark.filterwarnings("error:.*runs without")
+@pytest.mark.parametrize(("family", "check"), [("gemma3", "padding"), ("qwen3_vl", "step zero")])
+def test_they_hold_with_images(gpu, family, check):
+    measure, limit = invariants.CHECKS[check]
+    assert measure(seeing.SeeingCase(family, "bf16-mixed", gpu)) <= limit
+
+
+def test_a_vision_part_trains_there_and_scores_as_on_the_host(gpu):
+    module, rows = tiny_vision.module("RewardModel", "qwen2_5_vl", vision="trained"), tiny_vision.rows_for("pairs")
+    assert tiny.fit(module, rows)["grad_norm"][0] > 0
+    given = {"prompts": [row["prompt"] for row in rows], "images": [row["images"] for row in rows]}
+    found = module.score(**given, completions=["so"] * len(rows))
+    assert module.backbone.device == gpu and not module.backbone.lost
+    assert_close(module.cpu().score(**given, completions=["so"] * len(rows)), found)
 
 
 def test_a_module_stays_where_its_user_has_put_it(gpu):

@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -23,16 +24,16 @@ import lit_rl
 # torch, transformers, lightning and peft do not bring xxhash. Any hash will do for files that end with the check.
 if find_spec("xxhash") is None:
     sys.modules["xxhash"] = stand_in = ModuleType("xxhash")
-    vars(stand_in).update(xxh3_128=hashlib.blake2b)
+    vars(stand_in).update(xxh3_128=hashlib.blake2b, xxh3_64_intdigest=zlib.crc32)
 
-from lit_rl.check import invariants, ranks, subjects, timing
+from lit_rl.check import invariants, ranks, seeing, subjects, timing
 
 PACKAGE = Path(lit_rl.__file__).parent
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m lit_rl.check", description=__doc__)
-    families = list(subjects.FAMILIES)
+    families = [*subjects.FAMILIES, *(subjects.SEEING if find_spec("PIL") else ())]
     parser.add_argument("--families", nargs="+", choices=families, default=families, help="the models to check")
     parser.add_argument("--size", choices=[*timing.SIZES, "none"], help="the model to time; by default what fits")
     parser.add_argument("--devices", type=int, help="how many to compare with one; by default every GPU")
@@ -60,6 +61,8 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"  {name:18}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
         if not find_spec("bitsandbytes"):
             print("  nf4 was not checked, since bitsandbytes is not installed.")
+        if not find_spec("PIL"):
+            print("  Images were not checked, since Pillow is not installed.")
         if count > 1:
             print(f"\nError of {count} devices against one, over two steps with a resume between them", flush=True)
             with noting_failure(f"{count} devices", failures):
@@ -98,7 +101,8 @@ def run_check(name: str, families: list[str], precision: str, device: torch.devi
     errors, earlier = [], len(failures)
     for family in families:
         with noting_failure(label := f"{name} ({family}, {precision})", failures):
-            errors.append(check(invariants.Case(family, precision, device)))
+            kind = seeing.SeeingCase if family in subjects.SEEING else invariants.Case
+            errors.append(check(kind(family, precision, device)))
             judge(label, errors[-1], limit, failures)
     return "FAILED" if len(failures) > earlier else f"{max(errors):.0e}"
 

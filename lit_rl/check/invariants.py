@@ -37,25 +37,34 @@ class Case:
     def module(self, algorithm: Any, model: Any = None, **settings: Any) -> Any:
         """It trains with SGD, because Adam would hide a gradient of the wrong size."""
         settings = {"optimizer": partial(torch.optim.SGD, lr=LR, momentum=0.9)} | settings
-        return algorithm(model or self.model(), tokenizer=subjects.number_tokenizer(VOCABULARY), **settings)
+        return algorithm(model or self.model(), **{"tokenizer": subjects.number_tokenizer(VOCABULARY)} | settings)
 
     def fit(self, module: Algorithm, rows: list[Any], **options: Any) -> Any:
-        subjects.fit(module, rows, self.device, precision=self.precision, **options)
+        subjects.fit(module, self.rows(rows), self.device, precision=self.precision, **options)
         return module.to(self.device)
 
+    def rows(self, rows: list[Any]) -> list[Any]:
+        """One of the lists above, as this kind of model is given it."""
+        return rows
 
-def plain_log_p(model: Any, prompt: list[int], reply: list[int], temperature: float = 1.0) -> Tensor:
-    """`[T, V]`: the log-probs before each token of the reply, from transformers on one row without padding."""
-    inputs = {"input_ids": prompt + reply[:-1]}
-    if model.config.is_encoder_decoder:
-        inputs = {"input_ids": prompt, "decoder_input_ids": [model.config.decoder_start_token_id, *reply[:-1]]}
-    logits = model(**{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}).logits
-    return (logits[0, -len(reply) :] / temperature).log_softmax(1)
+    def log_probs(self, module: Any) -> Tensor:
+        return module.log_probs(self.rows(TEXTS), [text(ids) for ids in REPLIES])
 
+    def plain_logits(self, model: Any, row: int, reply: list[int], sampled: bool) -> Tensor:
+        inputs = {"input_ids": PROMPTS[row] + reply[:-1]}
+        if model.config.is_encoder_decoder:
+            start = model.config.decoder_start_token_id
+            inputs = {"input_ids": PROMPTS[row], "decoder_input_ids": [start, *reply[:-1]]}
+        return model(**{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}).logits[0]
 
-def plain_totals(model: Any, replies: list[list[int]]) -> Tensor:
-    rows = zip(PROMPTS, replies, strict=True)
-    return torch.stack([plain_log_p(model, prompt, reply)[range(len(reply)), reply].sum() for prompt, reply in rows])
+    def plain_log_p(self, model: Any, row: int, reply: list[int], sampled: bool = False) -> Tensor:
+        """`[T, V]`: the log-probs before each token of the reply, from transformers on one row without padding."""
+        logits = self.plain_logits(model, row, reply, sampled)[-len(reply) :]
+        return (logits / (TEMPERATURE if sampled else 1)).log_softmax(1)
+
+    def plain_totals(self, model: Any, replies: list[list[int]]) -> Tensor:
+        each = (self.plain_log_p(model, row, reply)[range(len(reply)), reply] for row, reply in enumerate(replies))
+        return torch.stack([log_probs.sum() for log_probs in each])
 
 
 def weights(model: Any) -> Tensor:
@@ -84,14 +93,14 @@ def first_dpo_loss(case: Case) -> float:
 
 def padding(case: Case) -> float:
     with torch.autocast(case.device.type, torch.bfloat16, enabled=case.precision == "bf16-mixed"):
-        found = case.module(SFT).log_probs(TEXTS, [text(ids) for ids in REPLIES])
-    return distance(found, plain_totals(case.model(), REPLIES))
+        found = case.log_probs(case.module(SFT))
+    return distance(found, case.plain_totals(case.model(), REPLIES))
 
 
 def sft_gradient(case: Case) -> float:
     model, plain, replies = case.model(), case.model(), [[*reply, EOS] for reply in REPLIES]
     case.fit(case.module(SFT, model), DIALOGUES)
-    return gradient_error(model, plain, -plain_totals(plain, replies).sum() / sum(map(len, replies)))
+    return gradient_error(model, plain, -case.plain_totals(plain, replies).sum() / sum(map(len, replies)))
 
 
 class RecordingGRPO(GRPO):
@@ -106,14 +115,14 @@ def grpo_gradient(case: Case, **settings: Any) -> float:
     module = case.module(RecordingGRPO, model, scale_rewards=False, **ONLINE, **settings)
     module.keep_reference()
     for parameter in model.parameters():  # Away from the reference, so that KL has a gradient.
-        parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
+        parameter.data *= 1 + 0.2 * parameter.requires_grad * torch.randn_like(parameter)
     plain.load_state_dict(model.state_dict())
     rollout = case.fit(module, TEXTS).recorded
     rewards = rollout.rewards.view(-1, GROUP)
     losses = []
     for i, advantage in enumerate((rewards - rewards.mean(1, keepdim=True)).flatten()):
         reply = rollout.completion_ids[i, rollout.mask[i]].tolist()
-        log_p, log_ref = (plain_log_p(m, PROMPTS[i // GROUP], reply, TEMPERATURE) for m in (plain, reference))
+        log_p, log_ref = (case.plain_log_p(m, i // GROUP, reply, sampled=True) for m in (plain, reference))
         kl = (log_p.exp() * (log_p - log_ref.detach())).sum(1)
         losses.append((KL_COEF * kl - advantage * log_p[range(len(reply)), reply]).mean())
     return gradient_error(model, plain, torch.stack(losses).mean())
@@ -138,7 +147,7 @@ def export(case: Case, model: Any = None, **settings: Any) -> float:
     with TemporaryDirectory() as folder:
         module.export(folder, merge=True)
         exported = subjects.auto_class(module.policy.core.config).from_pretrained(folder).to(case.device)
-        return distance(plain_totals(exported, REPLIES), module.log_probs(TEXTS, [text(ids) for ids in REPLIES]))
+        return distance(case.plain_totals(exported, REPLIES), case.log_probs(module))
 
 
 def in_nf4(check: Callable[..., float], case: Case) -> float:

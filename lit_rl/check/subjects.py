@@ -25,9 +25,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "bart": {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in BART.items()}
     | {"d_model": 128, "decoder_start_token_id": EOS, "forced_eos_token_id": None},
 }
+SEEING = ["gemma3", "qwen3_vl"]  # One attends both ways within an image, and the other has positions on three axes.
 
 
 def auto_class(config: Any) -> Any:
+    if config.model_type in SEEING:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 

@@ -172,7 +172,13 @@ def test_a_policy_that_would_sample_the_image_or_video_token_does_not(rows):
 
 @pytest.mark.parametrize(
     ("algorithm", "family", "first_loss"),
-    [("DPO", "gemma3", math.log(2)), ("KTO", "qwen3_vl", 0.5), ("PPO", "llava", None), ("ILQL", "qwen2_5_vl", None)],
+    [
+        ("DPO", "gemma3", math.log(2)),
+        ("KTO", "qwen3_vl", 0.5),
+        ("PPO", "llava", None),
+        ("ILQL", "qwen2_5_vl", None),
+        ("OnlineDPO", "llava", math.log(2)),
+    ],
 )
 def test_other_algorithms_encode_each_picture_once_and_tell_them_apart(algorithm, family, first_loss):
     trained = module(algorithm, family, micro_batch_size=2, lr=1e-3)
