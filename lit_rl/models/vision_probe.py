@@ -27,6 +27,12 @@ def _trial_picture() -> Picture:
     return Picture.read(np.random.default_rng(0).integers(256, size=(64, 256, 3), dtype=np.uint8))
 
 
+def check_reads_pictures(*networks: Network | None) -> None:
+    """Refuse what a processor alone shows, such as a teacher that counts tokens differently. No pass is made."""
+    for network in filter(None, networks):
+        processed(network, _trial_picture().id)
+
+
 def picture_rows(network: Network) -> Sequences:
     """Two rows whose prompt has a picture twice, and a short row of text."""
     picture, config = _trial_picture().id, network.core.config

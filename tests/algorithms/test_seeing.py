@@ -239,7 +239,8 @@ def test_a_teacher_that_cannot_see_or_counts_tokens_differently_is_refused():
     blind = tiny.model("llama", vocab_size=len(processor.tokenizer))
     for teacher, cause in (("other", "other tokens than the policy"), (blind, "cannot see the images")):
         with pytest.raises(UsageError, match=cause):
-            tiny.fit(module("Distill", "idefics3", teacher=teacher), PROMPTS)
+            first_step_has_none = TextDataModule([PROMPTS[2], PROMPTS[0]], batch_size=1, shuffle=False)
+            tiny.fit(module("Distill", "idefics3", teacher=teacher), first_step_has_none)
     assert tiny.fit(module("Distill", "idefics3", teacher=blind), ["hello"])["kl"][0] > 0
 
 
