@@ -29,7 +29,7 @@ SIZES = [[(48, 32)], [(32, 48), (48, 32)], []]  # of each row's images
 class SeeingCase(Case):
     def model(self) -> Any:
         ids = {f"{name}_token_id": VOCABULARY + i for i, name in enumerate(TOKENS[self.family])}
-        text = subjects.LLAMA | {"vocab_size": VOCABULARY + len(ids), "head_dim": 64}
+        text: dict[str, Any] = subjects.LLAMA | {"vocab_size": VOCABULARY + len(ids), "head_dim": 64}
         text |= {"pad_token_id": subjects.PAD, "bos_token_id": subjects.EOS, "eos_token_id": subjects.EOS}
         vision: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 128, "patch_size": 4}
         if self.family == "gemma3":

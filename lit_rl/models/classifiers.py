@@ -22,7 +22,7 @@ def on_body_of(model: Any, settings: dict[str, Any]) -> Any:
     """
     model.config.update(settings)
     with torch.device("meta"):
-        classifier = made_for(type(model.config))(model.config)
+        classifier = made_for(model.config.__class__)(model.config)
     classifier.model, classifier.score = model.base_model, classifier.score.to_empty(device=model.device)
     torch.nn.init.normal_(classifier.score.weight, std=0.02)
     return classifier.eval()

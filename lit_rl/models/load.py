@@ -258,7 +258,7 @@ def _auto_class(config: Any, classifier: bool, whole: bool = False) -> Any:
     if classifier and lacks_classifier(config):
         from lit_rl.models.classifiers import made_for
 
-        return made_for(type(config))
+        return made_for(config.__class__)
     task = "SequenceClassification" if classifier else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     if task == "CausalLM" and sees(config) and (whole or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         task = "ImageTextToText"

@@ -71,7 +71,7 @@ class Shown:
         )
 
     def __getitem__(self, index: Any) -> "Shown":
-        tensors = {name: x[index] for name, x in vars(self).items() if isinstance(x, Tensor)}
+        tensors: Inputs = {name: x[index] for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **tensors, types={name: x[index] for name, x in self.types.items()})
 
     @property

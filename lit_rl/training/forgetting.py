@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, LightningModule
 
 from lit_rl.models.network import Network
 from lit_rl.models.sight import Sight
@@ -14,17 +14,17 @@ class Forgetting(Callback):
 
     def __init__(self, module: LightningModule, network: Network) -> None:
         network.trains_vision = any(weight.requires_grad for weight in tower_weights(network.core).values())
-        for sight in _sights(module):
-            sight.clear()
+        self.module = module
+        self.teardown()
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
-        for sight in _sights(module):
-            sight.next_batch(getattr(module, "max_lag", 0))  # Those rollouts are sampled, and not yet trained on.
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        for sight in _sights(self.module):
+            sight.next_batch(getattr(self.module, "max_lag", 0))  # Those rollouts are sampled, and not yet trained on.
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
 
-    def teardown(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
-        for sight in _sights(module):
+    def teardown(self, *_: Any, **__: Any) -> None:
+        for sight in _sights(self.module):
             sight.clear()
 
     on_exception = teardown
