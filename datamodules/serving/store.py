@@ -74,7 +74,7 @@ class Summary:
         sequences = [record.get("sample_ids", ()), *record.get("texts", ())]
         for part in (*record.get("earlier", ()), record):
             sequences.append(chain(part.get("ids", ()), *part.get("completions", ())))
-        for counts in map(Counter, sequences):
+        for counts in map(Counter[int], sequences):
             self.image_tokens = max(self.image_tokens, sum(counts[picture.id] for picture in set(record["pictures"])))
             for picture in record["pictures"]:  # One may be there several times.
                 tokens = counts[picture.id] // record["pictures"].count(picture)

@@ -65,7 +65,8 @@ def _means(
             episodes.append(_episode(module, rollout.samples[row], contexts[row], first, None))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The reward .* failed on some samples")
-        scores = Collector(module.codec, module.source.sampler.sample, reward).score(episodes)[name]
+        images = {"images": [episode.pictures for episode in episodes]} if "images" in module.reward.inputs else {}
+        scores = Collector(module.codec, module.source.sampler.sample, reward).score(episodes, **images)[name]
     scored = list(zip(labels, scores, strict=True))
     scored += [] if part.per_group else [(SAMPLED, sample["rewards"][name]) for sample in rollout.samples]
     means = {label: _mean([score for own, score in scored if own == label]) for label in (*TRIVIAL, SAMPLED)}

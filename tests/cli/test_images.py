@@ -92,6 +92,16 @@ def test_preview_counts_and_draws_them(cli, model, data, monkeypatch):
     assert cli(*flags, "--rows=1").count("\x1b[38;2;255;0;0;48;2;255;0;0m▀") == 32 * 8
 
 
+def counts(images):
+    return list(map(len, images))
+
+
+def test_preview_of_an_episode_whose_images_are_all_its_environments(cli, model):
+    episodes = [f"--model.environment={__name__}.Lamp", "--model.max_turns=2", f"--model.reward={__name__}.counts"]
+    printed = cli("preview", *GRPO, "--model.policy", model, *episodes, '--data.train=["a"]', "--data.as_chat=true")
+    assert "Image 1: 16 by 16 pixels" in printed and "failed" not in printed
+
+
 def test_the_report_and_the_comparison_show_them_small(cli, model, data):
     flags = ["--data.train", data, "--data.validation", data, "--data.batch_size=3", "--trainer.max_steps=1"]
     flags += [f"--model.environment={__name__}.Lamp", "--model.max_turns=2", "--model.lr=0.1"]
