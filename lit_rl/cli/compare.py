@@ -265,9 +265,11 @@ class Compare(Responding):
         if self.judge:
             self.judge.to(self.trainer.strategy.root_device)
             unread, swayed = add_wins(self.judge, pairs)
+            matches = sum(len(pair.b) for pair in pairs)
+            doubt = " So the win rate says little about the models. Use a stronger judge."
             self.notes.append(
-                f"The judge saw each of {sum(len(pair.b) for pair in pairs)} matches in both orders. The order changed "
-                f"its verdict in {swayed}, and {unread} had no verdict."
+                f"The judge saw each of {matches} matches in both orders. The order changed its verdict in {swayed}, "
+                f"and {unread} had no verdict.{doubt * (2 * (swayed + unread) > matches)}"
             )
 
     def _perplexity(self, a: Outcome, b: Outcome) -> statistics.Difference | None:

@@ -153,6 +153,7 @@ def test_a_judge_that_ranks_gives_a_win_rate_in_both_orders(compare, saved):
         server.answer = lambda question: verdict({"reply_1": 1, "reply_2": 2})
         biased = compare(*models, *(f"--judge.{name}={value}" for name, value in judge.items()))
         assert biased["win_rate"]["b"] == 0.5 and "changed its verdict in 7" in biased["about"]["notes"][-1]
+        assert "says little" in biased["about"]["notes"][-1] and "says little" not in result["about"]["notes"][-1]
 
 
 def sizes(completions):
