@@ -55,6 +55,7 @@ class Picture:
         stored = _stored(source, folder, max_pixels)
         with _opened(stored) as image:
             _check_pixels(image.size, max_pixels, _name(stored))
+            _check_levels(image, _name(stored))
         return cls(_id_of(_bytes(stored)), stored)
 
     @property
@@ -90,7 +91,7 @@ class Picture:
             from PIL import Image, ImageOps
 
             image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I;16"):  # Converting would turn every level above 255 white.
+            if image.mode.startswith("I"):  # 16 bits. Converting would turn every level above 255 white.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -190,12 +191,14 @@ def _from_pillow(image: Any, max_pixels: int) -> bytes | str:
             return image.fp.getvalue()
         if os.path.isfile(image.filename):
             return os.path.abspath(image.filename)
+    _check_levels(image, "The image")
     buffer = io.BytesIO()
     try:
         exif = _pillow().Exif()
         exif[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
         fits = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
-        (image if fits else image.convert("RGBA")).save(buffer, "PNG", compress_level=1, exif=exif)
+        kept = image if fits else image.convert("I;16" if image.mode == "I" else "RGBA")
+        kept.save(buffer, "PNG", compress_level=1, exif=exif)
     except Exception as error:
         raise _broken("The image", error) from error
     return buffer.getvalue()
@@ -206,6 +209,14 @@ def _check_pixels(size: tuple[int, int], limit: int, name: str) -> None:
         size[0] * size[1] <= limit,
         f"{name} has {size[0]} by {size[1]} pixels, and the limit is {limit:,}. Make it smaller or, for the rows of "
         "a data module, raise max_image_pixels.",
+    )
+
+
+def _check_levels(image: Any, name: str) -> None:
+    """Pillow would clip them, to a picture that is all black or all white. It holds a PPM of 16 bits in 32."""
+    require(
+        image.mode != "F" and (image.mode != "I" or image.format == "PPM"),
+        f"{name} has levels of 32 bits, which do not say what is black and what is white. Scale it to 8 or 16 bits.",
     )
 
 

@@ -43,7 +43,7 @@ def with_images(example: Example, images: Any = None, read: Read = read_held) ->
         require(
             not markers,
             f"The text has {markers} {MARKER}, but the row's image column is empty. Add the images or, if that is "
-            "only text, make the cell null.",
+            "only text, make the cell null, as JSON Lines can and a table cannot.",
         )
         return example
     example = example if example.is_chat else example.as_chat()

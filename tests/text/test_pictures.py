@@ -61,10 +61,13 @@ def test_palettes_greys_and_transparency_become_rgb():
         (Image.new("RGB", (2, 2), "red").quantize(), (255, 0, 0)),
         (Image.new("L", (2, 2), 7), (7, 7, 7)),
         (Image.new("I;16", (2, 2), 100 * 256), (100, 100, 100)),
+        (deep := b"P5 1 1 65535 " + bytes([100, 0]), (100, 100, 100)),
+        (decoded := Image.open(io.BytesIO(deep)), (100, 100, 100)),
         (Image.new("CMYK", (2, 2), (255, 0, 0, 0)), (0, 255, 255)),
         (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), (255, 255, 255)),
         (clear, (255, 255, 255)),
     ]
+    decoded.load()
     assert [Picture.read(image).open().getpixel((0, 0)) for image, _ in cases] == [colour for _, colour in cases]
 
 
@@ -79,8 +82,10 @@ def test_palettes_greys_and_transparency_become_rgb():
         ("data:image/png;base64,A", "not valid base64"),
         ("http://127.0.0.1/a.png", "not fetched unless you ask"),
         (7, "must be a Pillow image"),
+        (Image.new("F", (2, 2), 0.5), "levels of 32 bits"),
+        (encoded(Image.new("I", (2, 2), 999), "TIFF"), "levels of 32 bits"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_picture_is_refused_with_its_cause(source, cause):
     with pytest.raises(UsageError, match=cause):
