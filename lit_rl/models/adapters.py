@@ -38,6 +38,11 @@ def with_lora(model: Any, lora: Any, untrained: Sequence[str], with_vision: bool
     import_bitsandbytes()
     import peft
 
+    require(
+        isinstance(lora, dict) or hasattr(lora, "to_dict"),
+        f"`lora` takes the arguments of peft's LoraConfig, such as {{'r': 16}}, not {lora!r}. Use {{}} for its "
+        "defaults, or leave it out to train every weight.",
+    )
     if is_adapted(model):
         asked = lora if isinstance(lora, dict) else lora.to_dict()
         for key in ("r", "lora_alpha"):

@@ -291,3 +291,9 @@ def test_the_probe_runs_without_tf32_and_leaves_the_setting_as_it_was(older_swit
         assert not older_switch or matmul.allow_tf32
     finally:
         matmul.allow_tf32 = False
+
+
+@pytest.mark.parametrize("lora", [True, 16])
+def test_lora_that_is_no_settings_is_refused(lora):
+    with pytest.raises(UsageError, match="such as {'r': 16}"):
+        tiny.module("SFT", lora=lora)
