@@ -108,10 +108,10 @@ class Algorithm(Step):
         trainer: Any = self.trainer
         self.adopt(findings_of(trainer), stage)
         check_trainer(trainer, self.network, stage)
-        if stage == "fit" and findings_of(trainer).image_tokens:
+        if stage == "fit" and (largest := findings_of(trainer).largest_image):
             from lit_rl.models.vision_probe import check_reads_pictures
 
-            check_reads_pictures(self.network, self.reference)
+            check_reads_pictures(self.network, self.reference, *largest[1:])
         RunFolder.of(trainer).admit(self, stage)
         # These are added directly, since Lightning would replace them at each call, and say so.
         ours: list[Callback] = [Habits(trainer, stage), SettingsLogger(), Futility(self, self.needs())]

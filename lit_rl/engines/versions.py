@@ -60,7 +60,7 @@ class Snapshots:
         policy = sampler.policy
         # A trial changes PyTorch's settings for all threads, so it is made on this one.
         takes_slots(policy, policy.try_pictures())
-        sampler.policy = sharing_copy(policy, same=[policy.lost, policy.shortcuts]).requires_grad_(False)
+        sampler.policy = sharing_copy(policy, same=[policy.lost, policy.shortcuts, policy.sight]).requires_grad_(False)
         sampler.cuda_graphs = False  # A graph cannot be captured while another thread uses the device.
         return sampler
 

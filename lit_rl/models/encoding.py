@@ -39,7 +39,8 @@ def processed(network: Network, *pictures: int) -> tuple[Tensor, dict[str, Tenso
         require(
             torch.equal(ids, theirs),
             f"The teacher or reference turns an image into other tokens than the policy does ({len(ids)} against "
-            f"{len(theirs)}), so KL cannot compare the two. Choose one whose processor counts tokens as the policy's.",
+            f"{len(theirs)}), so KL cannot compare the two. If the policy was exported with `processor_kwargs`, give "
+            "them again, since they then apply to both. Otherwise choose one whose processor counts as the policy's.",
         )
     return ids, types, inputs
 
@@ -52,7 +53,8 @@ def encoded(network: Network, picture: int) -> Encoded:
     """Made once for the batches under way, and for all copies of the network that have its vision part."""
     kind, keeps = network.device.type, network.keeps_features
     with network.autocast():
-        key = picture, keeps, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    key = picture, keeps, precision, network.trains_vision  # A copy made while the vision part trained has its own.
     if network.sight is not None and (found := network.sight.get(key)) is not None:
         return found
     ids, types, inputs = processed(network, picture)

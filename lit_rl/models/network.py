@@ -50,6 +50,7 @@ class Network(nn.Module):
             from lit_rl.models.sight import Sight
 
             self.sight = Sight()
+            self.register_load_state_dict_post_hook(_forget_pictures)
         layers = [layer for layer in self.modules() if isinstance(layer, GradientCheckpointingLayer)]
         require(
             layers or self.core.supports_gradient_checkpointing or not activation_checkpointing,
@@ -144,6 +145,11 @@ class Network(nn.Module):
         casting = torch.autocast(kind, self.narrow_dtype, cache_enabled=False) if mixed else nullcontext()
         with sdpa_kernel(ATTENTION_KERNELS), casting:
             yield
+
+
+def _forget_pictures(network: Any, _: Any) -> None:
+    """Their features were made by the weights that it had before."""
+    network.sight.clear()
 
 
 def _checkpointed(layer: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:

@@ -107,7 +107,7 @@ class Policy(LanguageModel):
             if p.requires_grad and p.is_cpu and not isinstance(p, Deferred):
                 defer_to(p, p.data)
         frozen = [p for p in self.parameters() if not p.requires_grad]
-        clone = sharing_copy(self, own=self.parameters(), same=[self.lost, *frozen]).requires_grad_(False)
+        clone = sharing_copy(self, own=self.parameters(), same=[self.lost, self.sight, *frozen]).requires_grad_(False)
         set_precision(clone.core, self.frozen_dtype)
         return clone
 

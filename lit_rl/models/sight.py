@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -59,11 +59,8 @@ class Sight:
         self._bytes, self._batch = 0, 0  # Batch 0 is whatever happens outside a Trainer.
         self._lock = threading.Lock()  # An older copy may sample on another thread.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Sight":
-        return self
-
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Sight, ()
+        return Sight, ()  # A copy of a whole module may be given other weights, so it starts with nothing.
 
     @property
     def count(self) -> int:

@@ -27,10 +27,16 @@ def _trial_picture() -> Picture:
     return Picture.read(np.random.default_rng(0).integers(256, size=(64, 256, 3), dtype=np.uint8))
 
 
-def check_reads_pictures(*networks: Network | None) -> None:
-    """Refuse what a processor alone shows, such as a teacher that counts tokens differently. No pass is made."""
-    for network in filter(None, networks):
+def check_reads_pictures(policy: Network, reference: Network | None, width: int, height: int) -> None:
+    """Refuse what a processor alone shows, such as a teacher that counts tokens differently. No pass is made.
+
+    Two processors may differ only in how many pixels they allow, which shows at the size of the data's largest picture.
+    """
+    for network in filter(None, (policy, reference)):
         processed(network, _trial_picture().id)
+    if reference and reference.reads_like:
+        largest = Picture.read(np.zeros((height, width), np.uint8), max_pixels=width * height)
+        processed(reference, largest.id)
 
 
 def picture_rows(network: Network) -> Sequences:

@@ -132,5 +132,6 @@ def _blank_copies(parts: dict[str, nn.Module]) -> nn.ModuleDict:
         }
         in_layers = {id(p) for layers in layer_stacks(part) for p in layers.parameters()}
         in_root = {place: blank for place, blank in blanks.items() if place not in in_layers} | in_root
-        copies[name] = copy.deepcopy(part, blanks | in_root)
+        sight = getattr(part, "sight", None)  # A policy and its reference go on sharing their pictures' features.
+        copies[name] = copy.deepcopy(part, blanks | in_root | {id(sight): sight})
     return copies

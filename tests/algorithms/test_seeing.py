@@ -1,5 +1,6 @@
 """The six invariants and every algorithm on models that see, against plain transformers with pixels."""
 
+import copy
 import itertools
 import math
 import re
@@ -18,6 +19,7 @@ from lit_rl.datamodules import TextDataModule
 from lit_rl.models import sight
 from lit_rl.models.towers import tower_weights
 from lit_rl.sampling.slots import takes_slots
+from lit_rl.training.forgetting import Forgetting
 from lit_rl.types import Completions
 from tests import tiny, tiny_vision
 from tests.tiny_vision import FAMILIES, IMAGE_TOKEN, chat, module, picture, rows_for
@@ -220,6 +222,30 @@ def test_qwen_trains_from_a_folder_and_its_export_brings_its_processor(family):
         assert_close(opened.log_probs(PROMPTS, ["so"] * len(PROMPTS)), torch.stack(expected), **CLOSE)
 
 
+def test_features_do_not_outlast_the_weights_that_made_them():
+    first, other = module("SFT", "llava"), module("SFT", "llava", tiny_vision.model("llava", seed=1))
+    twin = copy.deepcopy(first)
+    assert_scores_as(first, tiny_vision.model("llava"), "llava")
+    first.load_state_dict(other.state_dict())
+    assert_scores_as(first, other.policy.core, "llava")
+    assert_scores_as(twin, tiny_vision.model("llava"), "llava")
+
+
+def test_a_reference_keeps_its_own_vision_part_when_the_policys_is_frozen_later():
+    trained = module("GRPO", "llava", vision="trained", group_size=2)
+    plain, start = away_from_its_reference(trained, "llava")
+    for weight in tower_weights(trained.policy.core).values():
+        weight.requires_grad_(False)
+    Forgetting(trained, trained.policy)  # as when a second fit begins
+    rollout = trained.rollout(PROMPTS[:1])
+    reply = tiny.unpadded(rollout)[0][1]
+    log_p, log_ref = (plain_log_p(model, "llava", PROMPTS[0], reply, 0.7) for model in (plain, start))
+    stats = trained.policy.token_stats(
+        rollout, trained.policy(rollout), 0.7, (trained.reference.head, trained.reference(rollout))
+    )
+    assert_close(stats.kl[0, : len(reply)], (log_p.exp() * (log_p - log_ref)).sum(1), **CLOSE)
+
+
 def test_a_teacher_sees_with_its_own_vision_part():
     teacher = tiny_vision.model("llava", seed=1)
     teacher.save_pretrained("teacher")
@@ -242,6 +268,24 @@ def test_a_teacher_that_cannot_see_or_counts_tokens_differently_is_refused():
             first_step_has_none = TextDataModule([PROMPTS[2], PROMPTS[0]], batch_size=1, shuffle=False)
             tiny.fit(module("Distill", "idefics3", teacher=teacher), first_step_has_none)
     assert tiny.fit(module("Distill", "idefics3", teacher=blind), ["hello"])["kl"][0] > 0
+
+
+def test_an_export_is_told_to_give_its_teacher_its_processor_settings():
+    base, settings = tiny_vision.save("idefics3", "base"), {"processor_kwargs": {"do_image_splitting": False}}
+    lit_rl.SFT(base, **settings).export("stage")
+    with pytest.raises(UsageError, match="exported with `processor_kwargs`, give them again"):
+        tiny.fit(tiny.module("Distill", source="stage", teacher=base), PROMPTS)
+    assert tiny.fit(tiny.module("Distill", source="stage", teacher=base, **settings), PROMPTS)["kl"][0] < 1e-5
+
+
+def test_a_teacher_that_differs_only_on_large_pictures_is_refused_before_training(monkeypatch):
+    ours, theirs = tiny_vision.processor("qwen3_vl"), tiny_vision.processor("qwen3_vl")
+    ours.image_processor.size.longest_edge, theirs.image_processor.size.longest_edge = 2**14, 2**15
+    monkeypatch.setattr("lit_rl.text.processing.loaded", lambda *_: theirs)  # Loading it would need torchvision.
+    trained = module("Distill", "qwen3_vl", processor=ours, teacher=tiny_vision.save("qwen3_vl", "teacher"))
+    rows = [PROMPTS[2], {"prompt": "so?", "image": picture(size=(160, 160))}]
+    with pytest.raises(UsageError, match="other tokens than the policy"):
+        tiny.fit(trained, TextDataModule(rows, batch_size=1, shuffle=False))  # Its one step has no picture.
 
 
 @pytest.mark.parametrize(("family", "lora"), [("gemma3", None), ("llava", {"r": 2}), ("qwen2_5_vl", None)])
