@@ -13,7 +13,7 @@ from lit_rl.datamodules.reading.media import Images
 from lit_rl.datamodules.serving.store import writing_cache
 from lit_rl.errors import UsageError
 from lit_rl.runs.folder import replacing
-from lit_rl.text.media import image_parts, is_empty, is_image_part, is_picture, pictures_in
+from lit_rl.text.media import image_parts, is_empty, is_picture, map_image_parts, pictures_in
 from lit_rl.text.messages import decoded, read_messages
 from lit_rl.text.pictures import Picture
 from lit_rl.text.placing import read_columns
@@ -88,9 +88,4 @@ def _of_chat(cell: Any, read: Callable[[Any], Picture]) -> Any:
             return read_messages([{"role": "user", "content": [part]}], "the chat", read)[0]["content"][0]
         return part
 
-    return [
-        turn | {"content": [part_of(part) if is_image_part(part) else part for part in turn["content"]]}
-        if image_parts([turn])
-        else turn
-        for turn in chat
-    ]
+    return map_image_parts(chat, part_of)

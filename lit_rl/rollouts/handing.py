@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_rl.text.media import IMAGE_COLUMNS, image_parts, is_image_part, opened, text_only
+from lit_rl.text.media import IMAGE_COLUMNS, image_parts, map_image_parts, opened, text_only
 
 
 def for_environment(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -25,9 +25,4 @@ def _sendable(prompt: Any) -> Any:
         return prompt
     from lit_rl.text.showing import openai_part
 
-    return [
-        message | {"content": [openai_part(x["image"]) if is_image_part(x) else x for x in message["content"]]}
-        if image_parts([message])
-        else message
-        for message in prompt
-    ]
+    return map_image_parts(prompt, lambda part: openai_part(part["image"]))

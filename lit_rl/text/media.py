@@ -5,7 +5,7 @@ A message with pictures has a list of parts as its `content`, each {"type": "tex
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product
 from typing import Any
 
@@ -74,6 +74,18 @@ def image_parts(turns: Any) -> list[Any]:
     chat = turns if isinstance(turns, list) else ()
     lists = (turn["content"] for turn in chat if isinstance(turn, dict) and isinstance(turn.get("content"), list))
     return [part for parts in lists for part in parts if is_image_part(part)]
+
+
+def map_image_parts(turns: Any, change: Callable[[Any], Any]) -> Any:
+    """The chat with each image part changed. Anything that has none is returned as it is."""
+    if not image_parts(turns):
+        return turns
+    return [
+        turn | {"content": [change(part) if is_image_part(part) else part for part in turn["content"]]}
+        if image_parts([turn])
+        else turn
+        for turn in turns
+    ]
 
 
 def holds_images(inputs: Mapping[str, list[Any]]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_rl.errors import require
 from lit_rl.text.example import Example
-from lit_rl.text.media import IMAGE_COLUMNS, image_parts, is_empty, is_image_part, pictures_in
+from lit_rl.text.media import IMAGE_COLUMNS, image_parts, is_empty, map_image_parts, pictures_in
 from lit_rl.text.messages import Message, decoded, read_messages
 from lit_rl.text.pictures import Picture, read_held
 
@@ -110,11 +110,4 @@ def _parts(text: str, pictures: Iterator[Picture]) -> list[dict[str, Any]]:
 
 def _without_images(cell: Any) -> Any:
     """A column that holds the chat itself would keep every image a second time."""
-    if not image_parts(cell):
-        return cell
-    return [
-        turn | {"content": [{"type": "image"} if is_image_part(part) else part for part in turn["content"]]}
-        if image_parts([turn])
-        else turn
-        for turn in cell
-    ]
+    return map_image_parts(cell, lambda _: {"type": "image"})
