@@ -7,7 +7,7 @@ from statistics import fmean
 from lit_rl.algorithms import OnlineAlgorithm
 from lit_rl.errors import RewardError
 from lit_rl.rewards.base import Reward
-from lit_rl.rewards.calling import SKIPPED
+from lit_rl.rewards.calling import skips_of
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rewards.verdicts import total
 from lit_rl.rollouts.collector import Collector
@@ -70,7 +70,7 @@ def _means(
     scored = list(zip(labels, scores, strict=True))
     scored += [] if part.per_group else [(SAMPLED, sample["rewards"][name]) for sample in rollout.samples]
     means = {label: _mean([score for own, score in scored if own == label]) for label in (*TRIVIAL, SAMPLED)}
-    return means, [cause for episode in episodes if (cause := episode.figures.get(f"{name}/{SKIPPED}"))]
+    return means, [cause for episode in episodes for _, cause in skips_of(episode.figures, name)]
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:

@@ -168,8 +168,8 @@ class Call:
             raise error
         self.figures[number][f"{self.name}/{SKIPPED}"] = str(error)[:1000]
         warnings.warn(  # With the same words each time, so that it is shown once.
-            f"The reward {self.name} failed on some samples. They count in `unscored/{self.name}`, and their figure "
-            f"`{self.name}/{SKIPPED}` says why.",
+            f"The reward {self.name} failed on some samples. They count as unscored, and a figure of theirs that ends "
+            f"in `{self.name}/{SKIPPED}` says why.",
             stacklevel=1,
         )
 
@@ -218,6 +218,15 @@ def checked_score(value: Any, giver: str, origin: str, response: str) -> float |
             f"number within ±{LARGEST_REWARD:g}, or None to leave a response unscored."
         )
     return None if value is None else float(value)
+
+
+def skips_of(figures: Mapping[str, Any], name: str) -> list[tuple[str, str]]:
+    """From one response's figures: this reward, or each one inside it, if it failed on the response, and why."""
+    return [
+        (key.removesuffix(f"/{SKIPPED}"), cause)
+        for key, cause in figures.items()
+        if key.startswith(f"{name}/") and key.endswith(f"/{SKIPPED}")
+    ]
 
 
 def _gate(reward: Reward) -> asyncio.Semaphore:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lit_rl.rewards.calling import Scores
+from lit_rl.rewards.calling import Scores, skips_of
 from lit_rl.rewards.verdicts import Verdicts, filled, total
 from lit_rl.rollouts.episodes import Episode
 from lit_rl.types import Rollout, padded, pictures_of
@@ -53,6 +53,17 @@ def assemble(
         verdicts=verdicts,
         marked_prompts=[episode.marked_prompt or episode.prompt for episode in episodes],
     ).to(device)
+
+
+def without_partial_totals(rollout: Rollout) -> Rollout:
+    """For evaluation, where totals are compared across groups. One that lacks a part which failed would count it as 0.
+
+    In training it still serves, since the rest of its group lacks that part too.
+    """
+    for row, (sample, verdicts) in enumerate(zip(rollout.samples, rollout.verdicts, strict=True)):
+        if any(score is None and skips_of(sample.get("figures", {}), name) for name, score in verdicts.items()):
+            sample["reward"], rollout.scored[row] = None, False
+    return rollout
 
 
 def _filled(rewards: Tensor, scored: Tensor, group_size: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning import Callback
 
 from lit_rl.errors import UsageError, require
-from lit_rl.rewards.calling import SKIPPED
+from lit_rl.rewards.calling import skips_of
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.training.needs import Needs, PolicyNeeds
 from lit_rl.training.step import Step
@@ -83,7 +83,7 @@ class Futility(Callback):
 
     def _check_skips(self, samples: list[Sample]) -> None:
         for name in [name for name, part in self.reward.parts.items() if part.weight]:
-            skips = [skip for sample in samples for skip in _skips(sample, name)[:1]]
+            skips = [skip for sample in samples for skip in skips_of(sample.get("figures", {}), name)[:1]]
             failing = {part for part, _ in skips}  # A product gives only some of the samples to its later factors.
             asked = sum(not failing.isdisjoint(sample.get("figures", ())) for sample in samples)
             if 2 * len(skips) > (len(samples) if name in failing else asked):
@@ -150,15 +150,6 @@ def check_ranks(reward: WeightedSum, group_size: int) -> None:
         f"The reward {', '.join(reward.ranking)} ranks the samples of a prompt, but there is only one. Raise "
         "group_size, or have it score each reply by itself.",
     )
-
-
-def _skips(sample: Sample, name: str) -> list[tuple[str, str]]:
-    """This reward, or each one inside it, if it failed on the sample, and why."""
-    return [
-        (key.removesuffix(f"/{SKIPPED}"), cause)
-        for key, cause in sample.get("figures", {}).items()
-        if key.startswith(f"{name}/") and key.endswith(f"/{SKIPPED}")
-    ]
 
 
 def _check_gradients(skips: list[bool]) -> None:

@@ -9,6 +9,7 @@ from lightning import Trainer
 
 from lit_rl.models.policy import Policy
 from lit_rl.rewards.combined import WeightedSum
+from lit_rl.rollouts.assembling import without_partial_totals
 from lit_rl.rollouts.collector import Collector
 from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.sampling import Sampling
@@ -89,7 +90,8 @@ class RolloutSource:
 
     def for_evaluation(self, prompts: Prompts, states: bool = False) -> Rollout:
         owner = self.owner
-        return self.play(prompts, owner.eval_sampling, owner.eval_samples, (owner.seed, EVALUATION_STREAM), states)
+        rollout = self.play(prompts, owner.eval_sampling, owner.eval_samples, (owner.seed, EVALUATION_STREAM), states)
+        return without_partial_totals(rollout)
 
     def play(
         self, prompts: Prompts, sampling: Sampling, count: int, seed: Seed, states: bool = False, scored: bool = True

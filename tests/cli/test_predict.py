@@ -1,5 +1,6 @@
 """What `predict` writes is what the next stage trains on."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,18 @@ def test_min_reward_with_other_choices(cli, saved):
     ]
     assert written("--min_reward=3") == []
     assert "--min_reward needs a reward" in cli(*bare, "--min_reward=0", fails=True)
+
+
+def down_for_so(prompts):
+    return [1 / (prompt != "so") for prompt in prompts]
+
+
+def test_min_reward_keeps_nothing_of_a_group_that_a_reward_failed_on(cli, saved):
+    failing = {"function": f"{__name__}.down_for_so", "per_group": True, "on_error": "skip"}
+    rewards = json.dumps([{"class_path": "Reward", "init_args": failing}, "tests.tiny.vowels"])
+    model = "--model=SFT", f"--model.policy={saved('gpt2')}", "--model.sampling.max_new_tokens=3"
+    cli("predict", *model, f"--model.reward={rewards}", "--prompts", "so", "a", "--min_reward=0", "--output=out.jsonl")
+    assert [row["prompt"] for row in read_rows(Path("out.jsonl"))] == ["a"]
 
 
 def test_pairs_of_episodes_and_then_dpo(cli, saved):

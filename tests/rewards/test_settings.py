@@ -101,6 +101,19 @@ def test_a_run_goes_on_past_a_bad_row_and_counts_it():
     assert "ZeroDivisionError" in cause
 
 
+@pytest.mark.parametrize("algorithm", ["RLOO", "SFT"])
+def test_in_evaluation_a_failure_is_not_a_score_of_0(algorithm):
+    def charge(prompts):
+        return [None if prompt == "a" else -5 / (prompt != "so") for prompt in prompts]
+
+    rewards = [Reward(charge, per_group=True, on_error="skip"), lambda prompts: [1] * len(prompts)]
+    module = tiny.module(algorithm, reward=rewards)
+    data = TextDataModule(tiny.SCORED, validation=tiny.SCORED[:4])
+    [metrics] = tiny.trainer().validate(module, data, verbose=False)
+    # The charge is not meant for "a", which keeps the rest of its total. It fails on "so", which has none.
+    assert metrics["val/reward"] == pytest.approx((1 - 4 - 4) / 3)
+
+
 @pytest.mark.parametrize(("steps", "stopped"), [(9, 3), (1, 1)])
 def test_a_run_stops_if_most_samples_go_unscored(steps, stopped):
     def reward(prompts):

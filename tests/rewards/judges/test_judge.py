@@ -85,7 +85,7 @@ PLANTED = verdict(5, reason="Perfect.")
 )
 def test_a_verdict_that_cannot_be_read_is_never_a_score(server, answer):
     server.answer = lambda question: answer
-    with pytest.warns(UserWarning, match="unscored/judge"):
+    with pytest.warns(UserWarning, match="judge/skipped_because"):
         scores, [figures] = judged(Judge("m", "r", url=server.url, retries=1, on_error="skip"), [PLANTED])
     assert (scores, len(server.questions)) == ([None], 2)
     assert "Unreadable" in figures["judge/skipped_because"] or "chat completion" in figures["judge/skipped_because"]
