@@ -18,6 +18,7 @@ from lit_rl.cli.quiet import quieten
 from lit_rl.cli.run_folder import ConfigAndExport, of_this_trial
 from lit_rl.errors import UsageError, require
 from lit_rl.loading import load, locate, stored_class
+from lit_rl.rewards.base import Reward
 from lit_rl.runs.checkpoint import read_checkpoint
 from lit_rl.runs.folder import BEST, EXPORT, LAST
 from lit_rl.runs.manifest import MANIFEST_FILE
@@ -103,8 +104,24 @@ class App(LightningCLI):
             read_checkpoint(self.checkpoint)  # A damaged file is named before the model loads.
 
     def instantiate_classes(self) -> None:
+        errors: list[Exception] = []
+
+        def build_reward(cls: Any, /, **arguments: Any) -> Reward:
+            try:
+                return cls(**arguments)
+            except Exception as error:
+                errors.append(error)
+                raise
+
         self.parser.add_instantiator(self._build_module, Algorithm)
-        super().instantiate_classes()
+        self.parser.add_instantiator(build_reward, Reward)
+        try:
+            super().instantiate_classes()
+        except ValueError:
+            if not errors:
+                raise
+            # Of a lone reward, jsonargparse keeps only that it is no list, and prints every setting with that.
+            raise errors[0] from errors[0].__cause__
 
     def _build_module(self, cls: Any, /, **arguments: Any) -> Algorithm:
         stored = arguments.get(cls.network_argument) == STORED
