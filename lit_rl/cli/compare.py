@@ -164,7 +164,11 @@ class Compare(Responding):
 
     def _play(self, side: Side, b: Outcome | None) -> Outcome:
         module, data = self._open(side)
+        weighted = [name for name, part in module.reward.parts.items() if part.weight]
         self.prepare(module, data)
+        for name in (name for name in weighted if name not in module.reward.parts):
+            self.notes.append(f"The rows lack a column that {name} needs, so it is left out of the reward.")
+            self.standards.needed = [*self.standards.needed, f"reward/{name}"]
         require(
             not (self.texts and module.policy.has_encoder),
             f"{side} is an encoder-decoder model, which gives plain text no probability. Remove --perplexity.",
@@ -254,6 +258,7 @@ class Compare(Responding):
 
     def _add_scores(self, pairs: list[Pair], task: Task) -> None:
         for pair in pairs:
+            pair.drop_unlike_totals(task.weights)
             for first, second in zip(*pair, strict=True):
                 if first.get("kl") is not None:  # A measured it, and it is B's distance from A.
                     first["kl"], second["kl"] = 0.0, first["kl"]

@@ -102,16 +102,16 @@ def respond(trainer: Trainer, module: Algorithm, data: TextDataModule) -> list[l
     return [list(group) for _, group in groupby(samples, lambda sample: sample["origin"])]
 
 
-def passes(group: list[Sample], parts: dict[str, Reward], mark: float) -> list[bool]:
+def passes(group: list[Sample], parts: dict[str, Reward], mark: float) -> list[bool | None]:
     """Whether each candidate's total reaches the mark, which a sum may miss by rounding.
 
-    Where a weighted part did not score a candidate, its group's mean stands in, which earns it no pass.
+    It is None for one that has no total, or in whose total the group's mean stands in for a weighted part.
     """
     weighted = [name for name, part in parts.items() if part.weight]
     given = [name for name in weighted if any(sample["rewards"][name] is not None for sample in group)]
     return [
-        sample["reward"] is not None
-        and sample["reward"] >= mark - (1 - PASS_MARK) * abs(mark)
-        and all(sample["rewards"][name] is not None for name in given)
+        None
+        if sample["reward"] is None or any(sample["rewards"][name] is None for name in given)
+        else sample["reward"] >= mark - (1 - PASS_MARK) * abs(mark)
         for sample in group
     ]

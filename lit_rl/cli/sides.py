@@ -16,6 +16,7 @@ from lit_rl.models.policy import Policy
 from lit_rl.rewards.combined import WeightedSum
 from lit_rl.rollouts.episode_rules import Rules
 from lit_rl.rollouts.refusals import check_chat
+from lit_rl.runs.best import best_of
 from lit_rl.runs.folder import CONFIG, EXPORT, LAST
 from lit_rl.runs.manifest import MANIFEST_FILE
 from lit_rl.runs.processor import tokenizer_and_processing
@@ -43,7 +44,7 @@ class Side:
         marks = (MANIFEST_FILE, f"{EXPORT}/{MANIFEST_FILE}", LAST, Path(LAST).name, CONFIG)
         if not (path.is_file() or any((path / mark).is_file() for mark in marks)):
             return cls(name)
-        found = locate(path).resolve()
+        found = (best_of(path) or locate(path)).resolve()
         kind, manifest = stored_class(found)
         require(
             issubclass(kind, GenerativeAlgorithm),

@@ -26,6 +26,13 @@ class Pair(NamedTuple):
     def alike(self) -> bool:
         return list(map(response_of, self.a)) == list(map(response_of, self.b))
 
+    def drop_unlike_totals(self, weights: dict[str, float]) -> None:
+        """A part that scored only one model's candidates would count as 0 in the other's totals."""
+        for name in (name for name, weight in weights.items() if weight):
+            scored = [any(sample["rewards"].get(name) is not None for sample in side) for side in self]
+            for sample in self[scored.index(False)] if any(scored) and not all(scored) else ():
+                sample["reward"] = None
+
 
 @dataclass(frozen=True)
 class Measure:

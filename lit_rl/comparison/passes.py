@@ -71,7 +71,7 @@ def add_wins(judge: Judge, pairs: Sequence[Pair]) -> tuple[int, int]:
         a["wins"] = b["wins"] = 0.5 if response_of(a) == response_of(b) else None
     matches = [(a, b) for a, b in matches if a["wins"] is None]
     prompts, columns = ([b[key] for _, b in matches] for key in ("prompt", "columns"))
-    firsts, seconds = ([match[side].get("messages") or match[side]["response"] for match in matches] for side in (0, 1))
+    firsts, seconds = ([_answer(match[side]) for match in matches] for side in (0, 1))
     for_a, for_b = judge.prefers(prompts, firsts, seconds, columns), judge.prefers(prompts, seconds, firsts, columns)
     unread = swayed = 0
     for (a, b), first, second in zip(matches, for_a, for_b, strict=True):
@@ -81,3 +81,11 @@ def add_wins(judge: Judge, pairs: Sequence[Pair]) -> tuple[int, int]:
             a["wins"], b["wins"] = (1 + first - second) / 2, (1 + second - first) / 2
             swayed += first + second != 1
     return unread, swayed
+
+
+def _answer(sample: Sample) -> Any:
+    """What the judge is given. It leaves thoughts out itself, but cannot know one that has no tag."""
+    messages = sample.get("messages")
+    if not sample.get("only_thought"):
+        return messages or sample["response"]
+    return [*messages[:-1], messages[-1] | {"content": ""}] if messages else ""

@@ -22,11 +22,13 @@ class Standards:
         decide_by: The measure that must be better. By default the reward, or else the win rate.
         tolerance: How much worse a measure may get. For one that only describes, such as `kl`, how much it may rise.
         lower_is_better: Measures whose direction is not the usual one.
+        needed: Further measures without which there is no go.
     """
 
     decide_by: str | None = None
     tolerance: Mapping[str, float] = field(default_factory=dict)
     lower_is_better: Sequence[str] = ()
+    needed: Sequence[str] = ()
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +76,7 @@ def judge_all(
 
 
 def measures_in(result: Result) -> Result:
-    return {name: entry for name, entry in result.items() if "difference" in entry}
+    return {name: entry for name, entry in result.items() if name not in ("by", "verdict", "about")}
 
 
 def _verdict(whole: Result, by: Result, standards: Standards) -> Result:
@@ -85,7 +87,7 @@ def _verdict(whole: Result, by: Result, standards: Standards) -> Result:
             if own.get(deciding, {}).get("change") == "worse":
                 worse[f"{deciding} where {column} is {value}"] = own[deciding]
     # A limit that could not be checked has not been kept.
-    missing = [name for name in dict.fromkeys(standards.names) if name not in whole]
+    missing = [name for name in dict.fromkeys([*standards.names, *standards.needed]) if name not in whole]
     entry, reasons = whole.get(deciding or ""), []
     if entry and entry["change"] != "worse":
         words = {"better": "is better", "same": "is the same"}.get(entry["change"], "is not shown to be better")

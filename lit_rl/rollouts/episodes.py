@@ -161,6 +161,8 @@ class Episode:
             sample["figures"] = self.figures
         if self.is_chat and (messages := self.messages) != [{"role": "assistant", "content": self.text}]:
             sample["messages"] = messages
+        if (self.is_chat or len(self.turns) == 1) and (last := self.turns[-1].reply).opened and not last.said:
+            sample["only_thought"] = True  # The prompt opened it and it never ended, so the text does not show that.
         if self.world is not None:
             sample["turns"] = [
                 {"reply": turn.text, "observation": turn.outcome.observation, "reward": turn.outcome.reward}

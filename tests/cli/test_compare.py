@@ -10,7 +10,9 @@ import transformers
 
 from lit_rl import Observation
 from lit_rl.cli.compare import Compare
+from lit_rl.cli.responding import passes
 from lit_rl.datamodules import TextDataModule
+from lit_rl.rewards import Reward
 from lit_rl.runs.folder import read_rows
 from tests import rows, tiny
 from tests.rewards.judges.server import serving, verdict
@@ -154,6 +156,65 @@ def test_a_judge_that_ranks_gives_a_win_rate_in_both_orders(compare, saved):
         biased = compare(*models, *(f"--judge.{name}={value}" for name, value in judge.items()))
         assert biased["win_rate"]["b"] == 0.5 and "changed its verdict in 7" in biased["about"]["notes"][-1]
         assert "says little" in biased["about"]["notes"][-1] and "says little" not in result["about"]["notes"][-1]
+
+
+def test_a_judge_is_not_shown_a_thought_that_the_prompt_opened(compare, saved):
+    with serving() as server:
+        judge = "--judge.model=any", "--judge.rubric=Longer is better.", f"--judge.url={server.url}"
+        task = "--prompts", "so", "a", "--data.prompt_template={prompt}<think>", "--model.sampling.max_new_tokens=6"
+        result = compare(saved("chat"), thinker(saved), *task, *judge)
+    assert result["length"]["a"] > 1 and result["win_rate"]["b"] == 0.5 and not server.questions
+
+
+def thinker(saved):
+    other = transformers.AutoModelForCausalLM.from_pretrained(saved("chat"))
+    other.get_input_embeddings().weight.data *= -5
+    other.save_pretrained("other")
+    transformers.AutoTokenizer.from_pretrained(saved("chat")).save_pretrained("other")
+    return "other"
+
+
+def falling(prompts, trainer_state):
+    return [-trainer_state.global_step] * len(prompts)
+
+
+def test_a_run_stands_for_its_best_step(cli, compare, saved):
+    model = "--model=RLOO", f"--model.policy={saved('gpt2')}", f"--model.reward={__name__}.falling", TASK[2]
+    data = "--data.train=in.jsonl", "--data.validation=in.jsonl", "--trainer.val_check_interval=1"
+    cli("fit", *model, *data, "--trainer.max_steps=2", "--checkpoint.monitor=val/reward")
+    assert compare("runs/rloo", "--prompts", "so")["about"]["b"] == "runs/rloo (step 1)"
+
+
+def moody(prompts):
+    """It charges both models alike, but gives B, which goes first, no verdict on the first row."""
+    SEEN.append(None)
+    return [None if len(SEEN) == 1 and not row else -5 for row in range(len(prompts))]
+
+
+def first_is_best(prompts):
+    return [len(SEEN) == 1] * len(prompts)
+
+
+def test_a_missing_verdict_is_no_gain_and_a_missing_column_is_no_go(compare, saved):
+    rows.save("in.jsonl", [{"prompt": prompt, "difference": "x"} for prompt in tiny.PROMPTS])
+    rewards = f"--model.reward=[{__name__}.moody, {__name__}.first_is_best, FinalAnswer]"
+    SEEN.clear()
+    result = compare(saved("gpt2"), saved("gpt2"), *TASK[:3:2], rewards, "--by=difference")
+    assert (result["reward"]["difference"], result["reward"]["count"]) == (1, len(tiny.PROMPTS) - 1)
+    assert result["reward"]["change"] == "better" and not result["verdict"]["go"]
+    assert result["verdict"]["reasons"][-1] == "reward/correct could not be measured."
+
+
+def test_a_candidate_without_a_verdict_neither_passes_nor_fails():
+    group = [{"reward": total, "rewards": {"own": own}} for total, own in [(1, 1), (0, 0), (0.5, None), (None, None)]]
+    assert passes(group, {"own": Reward(tiny.vowels)}, 0.5) == [True, False, None, None]
+
+
+def test_a_lone_reward_that_refuses_its_settings_says_only_that(cli, saved):
+    settings = {"model": "any", "rubric": "Good.", "url": "http://localhost/v1", "key_variable": "sk-pasted-by-mistake"}
+    judge = json.dumps({"class_path": "Judge", "init_args": settings})
+    said = cli("fit", "--model=GRPO", f"--model.policy={saved('gpt2')}", f"--model.reward={judge}", fails=True)
+    assert "error: key_variable is the name of" in said and "sk-pasted" not in said
 
 
 def sizes(completions):
