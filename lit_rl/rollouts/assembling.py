@@ -60,6 +60,7 @@ def without_partial_totals(rollout: Rollout) -> Rollout:
 
     In training it still serves, since the rest of its group lacks that part too.
     """
+    assert rollout.verdicts is not None
     for row, (sample, verdicts) in enumerate(zip(rollout.samples, rollout.verdicts, strict=True)):
         if any(score is None and skips_of(sample.get("figures", {}), name) for name, score in verdicts.items()):
             sample["reward"], rollout.scored[row] = None, False
