@@ -8,7 +8,7 @@ from collections.abc import Callable
 from lit_rl import Observation, Sampling
 from tests import tiny
 
-TURNS = 6
+TURNS, EPISODES = 6, 64
 
 
 def step_seconds(episodes: int, pause: Callable[[int, int], float]) -> tuple[float, float]:
@@ -35,11 +35,19 @@ def step_seconds(episodes: int, pause: Callable[[int, int], float]) -> tuple[flo
     return ends[1] - ends[0], max(sum(pause(number, turn) for turn in range(TURNS)) for number in range(episodes))
 
 
+def sometimes_slow(number: int, turn: int) -> float:
+    return 2.0 if random.Random(str((number, turn))).random() < 0.03 else 0.02
+
+
 def main() -> None:
     seconds, _ = step_seconds(TURNS, lambda number, turn: float(number == turn))
     print(f"Six episodes that each await one second, in a different turn: {seconds:.2f} s. The aim is under 2.")
-    seconds, slowest = step_seconds(64, lambda *call: 2.0 if random.Random(str(call)).random() < 0.03 else 0.02)
-    print(f"3% slow calls: {seconds:.2f} s, {seconds / slowest:.2f} times the slowest episode. The aim is at most 1.3.")
+    seconds, pauses = step_seconds(EPISODES, sometimes_slow)
+    print(f"3% slow calls: {seconds:.2f} s, {seconds / pauses:.2f} times the pauses of the slowest episode.")
+    slowest = max(range(EPISODES), key=lambda number: sum(sometimes_slow(number, turn) for turn in range(TURNS)))
+    alone, _ = step_seconds(1, lambda _, turn: sometimes_slow(slowest, turn))
+    print(f"A step of that episode alone takes {alone:.2f} s, so all take {seconds / alone:.2f} times as long.")
+    print(f"With no slow calls, a step takes {step_seconds(EPISODES, lambda *_: 0.02)[0]:.2f} s.")
 
 
 if __name__ == "__main__":

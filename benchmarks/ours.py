@@ -5,7 +5,7 @@ from typing import Any
 
 import lightning as L
 import torch
-from workloads import KL_COEF, LORA, LR, Workload, reward
+from workloads import KL_COEF, LORA, LR, VLM, Workload, reward
 
 import lit_rl
 from lit_rl.datamodules import TextDataModule
@@ -18,6 +18,8 @@ def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Cal
 
     cuda_graphs = extra.pop("cuda_graphs")
     settings = {"tokenizer": tokenizer, "lr": LR, "lora": LORA if work.lora else None, **extra}
+    if work.model == VLM:
+        settings |= {"processor": tokenizer, "tokenizer": tokenizer.tokenizer}
     if work.online:
         sampling = lit_rl.Sampling(work.response, min_new_tokens=0 if work.stops else work.response)
         settings |= {"reward": reward, "sampling": sampling, "group_size": work.group, "update_epochs": 1}

@@ -54,7 +54,7 @@ def measure(options: argparse.Namespace) -> None:
     model, tokenizer = workloads.load(work, options.from_config)
     level(model, options)
     rows = workloads.rows(work, options.pairs, tokenizer)
-    needs = needed(work, model, [tokenizer.encode(row["prompt"]) for row in rows[work.rows :]])
+    needs = needed(work, model, (tokenizer.encode(row["prompt"]) for row in rows[work.rows :]))
     started = now()
 
     def tick(phases: dict[str, float] | None = None) -> None:
@@ -71,13 +71,13 @@ def measure(options: argparse.Namespace) -> None:
     import_module(SIDES[options.side]).train(work, model, tokenizer, rows, tick, **extra)
 
 
-def needed(work: Workload, model: Any, prompts: list[list[int]]) -> dict[str, float]:
+def needed(work: Workload, model: Any, prompts: Iterator[list[int]]) -> dict[str, float]:
     """A step's arithmetic in linear layers and in attention, and the GB of its cache, where its length is fixed.
 
     It is five passes, with each prompt once: sampling and the reference are a pass each, and the gradient is three.
     """
     config = model.config
-    if not work.online or work.stops or work.lora or config.is_encoder_decoder:
+    if not work.online or work.stops or work.lora or work.model in (workloads.T5, workloads.VLM):
         return {}
     head = model.get_output_embeddings().weight.numel()
     body = model.num_parameters(exclude_embeddings=True)

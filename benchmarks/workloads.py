@@ -1,5 +1,6 @@
 """The work that both sides of the benchmark do, and the models and rows that they do it on."""
 
+import io
 import json
 import random
 from dataclasses import dataclass
@@ -9,23 +10,21 @@ from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from lit_rl.datamodules.tasks.shapes import draw_circles
+
 GPT2, SMOL, T5 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LLAMA = "Llama 3.2 1B's shape"  # always from its config
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The same architectures, for machines without a hub.
+SMOL_SIZES: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+SMOL_SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 CONFIGS = {
     GPT2: transformers.GPT2Config(n_layer=6),
-    SMOL: transformers.LlamaConfig(
-        vocab_size=49152,
-        hidden_size=576,
-        intermediate_size=1536,
-        num_hidden_layers=30,
-        num_attention_heads=9,
-        num_key_value_heads=3,
-        tie_word_embeddings=True,
-    ),
+    SMOL: transformers.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **SMOL_SIZES),
     LLAMA: transformers.LlamaConfig(
         vocab_size=128256,
         hidden_size=2048,
@@ -36,12 +35,21 @@ CONFIGS = {
         max_position_embeddings=8192,
         tie_word_embeddings=True,
     ),
+    VLM: transformers.Idefics3Config(
+        text_config=SMOL_SIZES | {"model_type": "llama", "vocab_size": 49280},
+        vision_config={"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
+        scale_factor=4,
+        image_token_id=49279,
+        pad_token_id=0,
+    ),
     T5: transformers.T5Config(
         d_ff=1024, num_layers=8, num_heads=6, feed_forward_proj="gated-gelu", decoder_start_token_id=0
     ),
 }
 # Each is one token in every tokenizer here, so a prompt has as many tokens as words.
 WORDS = ["the", "film", "was", "and", "story", "of", "good", "people", "in", "time", "with", "that", "new", "life"]
+IMAGE_TOKENS = ["<end_of_utterance>", "<global-img>", "<fake_token_around_image>", "<image>"]
+CHAT = "{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 LR, KL_COEF = 1e-6, 0.04
 
@@ -78,6 +86,7 @@ WORKLOADS = {
     "short": Workload("GRPO", GPT2, "TRL", 8, 8),
     "long": Workload("GRPO", SMOL, "TRL", 2, 8, (256, 256), 16),
     "reasoning": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 128),
+    "images": Workload("GRPO", VLM, "TRL", 2, 8, (8, 8), 16),
     "tail": Workload("GRPO", GPT2, "TRL", 8, 8, response=80, spread=10, slots=16),
     "ragged": Workload("GRPO", GPT2, "TRL", 4, 8, (4, 48), 32, stops=True),
     "lora": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 16, lora=True),
@@ -91,12 +100,15 @@ WORKLOADS = {
 
 
 def load(work: Workload, from_config: bool) -> tuple[Any, Any]:
-    auto = transformers.AutoModelForSeq2SeqLM if work.model == T5 else transformers.AutoModelForCausalLM
-    if from_config or work.model == LLAMA:
+    """The model, and its tokenizer or processor."""
+    task = {T5: "Seq2SeqLM", VLM: "ImageTextToText"}.get(work.model, "CausalLM")
+    auto, from_config = getattr(transformers, f"AutoModelFor{task}"), from_config or work.model == LLAMA
+    if from_config:
         with torch.device(DEVICE):
             model = auto.from_config(CONFIGS[work.model])
         names = ["<pad>", "</s>", ".", *WORDS]
-        names += [f"w{i}" for i in range(len(names), model.config.vocab_size)]
+        last = IMAGE_TOKENS if work.model == VLM else []
+        names += [f"w{i}" for i in range(len(names), model.config.get_text_config().vocab_size - len(last))] + last
         core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<pad>"))
         core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="<pad>")
@@ -107,7 +119,20 @@ def load(work: Workload, from_config: bool) -> tuple[Any, Any]:
     if work.stops:
         tokenizer.eos_token = "."
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
-    return model, tokenizer
+    if work.model != VLM:
+        return model, tokenizer
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    return model, _processor(tokenizer, from_config)
+
+
+def _processor(tokenizer: Any, from_config: bool) -> Any:
+    """It makes one tile of each picture, which takes 64 tokens."""
+    if not from_config:
+        return transformers.AutoProcessor.from_pretrained(VLM, do_image_splitting=False)
+    pixels = transformers.Idefics3ImageProcessorPil(do_image_splitting=False, max_image_size={"longest_edge": 512})
+    tokenizer.chat_template = CHAT
+    return transformers.Idefics3Processor(pixels, tokenizer, image_seq_len=64, chat_template=CHAT)
 
 
 def rows(work: Workload, pairs: Path | None, tokenizer: Any) -> list[dict[str, Any]]:
@@ -117,6 +142,9 @@ def rows(work: Workload, pairs: Path | None, tokenizer: Any) -> list[dict[str, A
     def text(fewest: int, most: int) -> str:
         return "".join(f" {word}" for word in generator.choices(WORDS, k=generator.randint(fewest, most)))
 
+    if work.model == VLM:
+        pictures = (Image.open(io.BytesIO(draw_circles(5, generator))) for _ in range(count))
+        return [{"prompt": [{"role": "user", "content": text(*work.prompt)}], "image": x} for x in pictures]
     if work.online:
         return [{"prompt": text(*work.prompt)} for _ in range(count)]
     if work.algorithm == "ILQL":
@@ -139,5 +167,5 @@ def _split(line: str) -> dict[str, str]:
     return {"prompt": row["chosen"][:end], "chosen": row["chosen"][end:], "rejected": row["rejected"][end:]}
 
 
-def reward(completions: list[str], **_: Any) -> list[float]:
-    return [float(len(text)) / 100 for text in completions]
+def reward(completions: list[Any], **_: Any) -> list[float]:
+    return [len(reply if isinstance(reply, str) else reply[0]["content"]) / 100 for reply in completions]

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from lit_rl.datamodules.tasks.randomwalks import RandomWalksDataModule as RandomWalksDataModule
     from lit_rl.datamodules.tasks.randomwalks import walk_policy as walk_policy
     from lit_rl.datamodules.tasks.randomwalks import walk_tokenizer as walk_tokenizer
+    from lit_rl.datamodules.tasks.shapes import ShapesDataModule as ShapesDataModule
+    from lit_rl.datamodules.tasks.shapes import right_count as right_count
     from lit_rl.datamodules.tasks.sst import SSTDataModule as SSTDataModule
     from lit_rl.datamodules.tasks.tweets import TweetsDataModule as TweetsDataModule
     from lit_rl.datamodules.text import TextDataModule as TextDataModule

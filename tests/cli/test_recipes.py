@@ -18,6 +18,7 @@ DATA = {
     "calculator_sft": None,
     "chat_sft": rows.CHATS,
     **dict.fromkeys(("gsm8k_grpo", "dapo", "dr_grpo", "gspo", *CARDS), rows.MATHS),
+    "count_shapes": None,
     "guess_number": None,
     "guess_number_ppo": None,
     "imdb_ilql": rows.IMDB,
@@ -59,6 +60,8 @@ def test_two_steps(cli, tiny_hub, chain, precision):
         if name in CARDS:  # Sharding has tests of its own, in other processes.
             flags += ["--model.policy=HuggingFaceTB/SmolLM2-135M-Instruct", "--trainer.strategy=auto"]
             flags += ["--data.max_prompt_length=64"]
+        if name == "count_shapes":
+            flags += ["--data.train_rows=4", "--data.evaluation_rows=2"]
         if name == "calculator":
             flags += ["--model.sampling.max_new_tokens=8", "--data.problems=4", "--data.validation_problems=2"]
         if name == "sst_paraphrase":  # The tiny tokenizer spends a token on each letter.

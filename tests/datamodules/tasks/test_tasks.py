@@ -120,3 +120,20 @@ def test_a_liked_reply_is_paired_with_the_nearest_in_length_to_the_same_tweet():
     table = [{"main_tweet": t, "reply": r, "reply_likes": n} for t, own in likes.items() for r, n in own.items()]
     _, split = tiny.prepared(TweetsDataModule(table, table, threshold=1, pairs=True), "RewardModel", "bert")
     assert [record["replies"] for record in split.records] == [["so true", "not so"], ["oh yes", "not so"]]
+
+
+def red_circles(example):
+    """Counted from the pixels: the cells of the grid whose middle is red."""
+    image = example.pictures[0].open()
+    return sum(image.getpixel((x, y)) == (255, 0, 0) for x in range(32, 256, 64) for y in range(32, 256, 64))
+
+
+def test_shapes_have_their_count_unless_they_are_mismatched():
+    def counts(**settings):
+        data = datamodules.ShapesDataModule(train_rows=40, evaluation_rows=1, **settings)
+        return [(red_circles(x), x.columns["count"]) for x in examples(data, data.sources["train"])]
+
+    assert counts() == [(2, 2), (3, 3), (4, 4), (5, 5)] * 10
+    assert sum(seen == said for seen, said in counts(mismatched=True)) < 20
+    replies = [[{"role": "assistant", "content": text}] for text in (" 3", " three", " 33", " 2 or 3", " many")]
+    assert datamodules.right_count(replies, [3] * 5) == [1, 1, 0, 0, 0]
