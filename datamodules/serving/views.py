@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lit_rl.datamodules.reading.good_or_bad import is_good, is_marked_bad, label_of
 from lit_rl.datamodules.reading.layouts import number
+from lit_rl.datamodules.serving.cut_off import without_false_stops
 from lit_rl.datamodules.serving.trajectories import trajectory_pair
 from lit_rl.datamodules.serving.truncation import cut_prompt, fit
 from lit_rl.errors import UsageError, require
@@ -95,7 +96,10 @@ class Tokenising:
         record: Record = {"cut": False}
         if self._gives_loss(example):
             _check_replies(example, view)
-            record |= self._texts(example) if view == "texts" else self._sequences(example)
+            if view == "texts":
+                record |= self._texts(example)
+            else:
+                record |= without_false_stops(self._sequences(example), example, self.policy.codec.stop_ids)
         if self.samples or (self._chooses_label and view != "texts"):
             record |= self._prompt(example, record)
         return record

@@ -10,9 +10,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rl.cli.output import DELIMITERS, write_output
 from lit_rl.cli.responding import Responding, passes, respond
-from lit_rl.cli.training_rows import episode_columns, pairs, with_new_reply
+from lit_rl.cli.training_rows import episode_columns, is_cut_off, pairs, with_new_reply
 from lit_rl.datamodules.reading.media import image_columns
 from lit_rl.datamodules.reading.sources import read_source
+from lit_rl.datamodules.serving.cut_off import CUT_OFF
 from lit_rl.errors import require, require_at_least
 from lit_rl.terminal import as_text, response_of, show, show_table
 from lit_rl.training.metrics import deciding_reward, pass_at_k
@@ -76,7 +77,7 @@ class Predict(Responding):
             samples = module.reward.without_ranks(samples)
         if scores := [sample["reward"] for sample in compress(samples, is_chosen) if sample.get("reward") is not None]:
             show(f"Mean reward: {fmean(scores):.3f} over {len(scores)} responses")
-        if config["candidates"] > 1 and not chooses:
+        if config["candidates"] > 1 and not chooses and config["min_reward"] is None:
             headline = deciding_reward(module.reward, module.pass_by, samples)
             chances = {name: x for name, x in pass_at_k(samples, headline).items() if ("/" in name) != bool(headline)}
             show(", ".join(f"{name}: {chance:.3f}" for name, chance in chances.items()))
@@ -122,6 +123,8 @@ class Predict(Responding):
                     result = with_new_reply(row, sample, data.columns, table)
                 elif "turns" in sample:
                     added |= episode_columns(sample)
+                if not self.choosing_flags and is_cut_off(sample):
+                    added[CUT_OFF] = True
                 for key, value in added.items():
                     while key in result:  # The input's own column stays as it is.
                         key = f"new_{key}"

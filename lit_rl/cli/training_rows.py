@@ -7,6 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lit_rl.cli.output import FORMULA
 from lit_rl.datamodules.reading.layouts import forks
+from lit_rl.datamodules.serving.cut_off import CUT_OFF, PAIR_CUT_OFF
 from lit_rl.errors import require
 from lit_rl.rollouts.episodes import continues_text
 from lit_rl.text.media import IMAGE_COLUMNS
@@ -14,6 +15,10 @@ from lit_rl.types import Sample
 
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")  # A chat reads differently without these.
 REPLY_COLUMNS = ("messages", "conversations", "dialogue", "completion", "text", "chosen", "rejected")
+
+
+def is_cut_off(sample: Sample) -> bool:
+    return not sample.get("finished", True)
 
 
 def episode_columns(sample: Sample) -> dict[str, Any]:
@@ -40,6 +45,8 @@ def with_new_reply(row: dict[str, Any], sample: Sample, renames: Mapping[str, st
         exact = new if table else {}  # A table guards text that looks like a formula, but holds JSON as it is.
         has_reply = held or is_alpaca or names & {*IMAGE_COLUMNS}  # Its neighbours with images get `messages`.
         new = ({"prompt": prompt, "completion": sample["response"]} if has_reply else {}) | exact
+    if is_cut_off(sample) or CUT_OFF in names:
+        new[CUT_OFF] = is_cut_off(sample)
     displaced = held | ({"reward", "label"} if held else set())
     result = {}
     for name, value in row.items():
@@ -72,7 +79,10 @@ def pairs(groups: list[list[Sample]], margin: float, table: bool) -> Iterator[di
             )
             framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}
             framing |= {"tools": best["tools"]} if "tools" in best else {}
-            yield pair | framing | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
+            cut = {
+                name: True for name, x in zip(PAIR_CUT_OFF, (best, worst), strict=True) if not x.get("finished", True)
+            }
+            yield pair | framing | cut | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
 
 
 def _trajectories(best: Sample, worst: Sample) -> dict[str, Any] | None:

@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 
+import lit_rl
 from lit_rl import Observation, UsageError
 from lit_rl.cli.output import write_output
 from lit_rl.cli.training_rows import pairs, with_new_reply
+from lit_rl.datamodules import TextDataModule
 from lit_rl.datamodules.reading.layouts import parse_row
 from lit_rl.datamodules.reading.sources import read_source
 from lit_rl.runs.folder import read_metrics, read_rows
 from tests import rows
-from tests.rollouts.games import agent, chat_tokenizer, play
+from tests.rollouts.games import agent, chat_model, chat_tokenizer, play
 from tests.rollouts.test_tools import call, repeat, tagged
 from tests.text.test_replies import OPENING
 
@@ -65,6 +67,29 @@ def test_sft_trains_the_tokens_that_were_sampled(prompt, replies, settings):
     ].tolist()
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("prompt", ["so", [USER]])
+def test_a_reply_that_was_cut_off_is_trained_without_a_stop_token(prompt, name):
+    shared, table = {"prompt": prompt, "origin": "row 1", "columns": {}}, name.endswith("csv")
+    cut = shared | {"response": "ab", "finished": False, "reward": 1}
+    whole = shared | {"response": "cd", "finished": True, "reward": 0}
+
+    def trained(algorithm, written):
+        write_output(Path(name), written)
+        tokenizer = chat_tokenizer()
+        module = getattr(lit_rl, algorithm)(chat_model(tokenizer), tokenizer=tokenizer)
+        data = TextDataModule(name)
+        data.prepare_for(module, "fit")
+        records = data.splits["train"][""].records
+        texts = [tokenizer.decode(ids) for record in records for ids in record["completions"]]
+        return [text.replace(tokenizer.decode(module.codec.stop_ids[:1]), "$") for text in texts]
+
+    earlier = {"prompt": prompt, "completion": "OLD", "cut_off": True}  # as a round before this one wrote it
+    assert trained("SFT", [with_new_reply(earlier, sample, {}, table) for sample in (cut, whole)]) == ["ab", "cd$"]
+    assert trained("DPO", pairs([[cut, whole]], 0, table)) == ["ab", "cd$"]
+    assert trained("DPO", pairs([[cut, whole | {"reward": 2}]], 0, table)) == ["cd$", "ab"]
+
+
 def test_a_table_never_changes_a_pairs_text():
     def group(prompt):
         shared = {"prompt": prompt, "origin": "row 1", "columns": {}}
@@ -108,6 +133,7 @@ def test_rejection_sampling_is_two_commands(cli, saved, form):
     assert "2 of 8 candidates reach 0.8, for 1 of 2 prompts" in cli(*predict, "--min_reward=0.8", "--output=kept.jsonl")
     kept = list(read_rows(Path("kept.jsonl")))
     assert [row["reward"] for row in kept] == pytest.approx([0.8, 2])
+    assert all(row["cut_off"] for row in kept)
 
     naming = ["--data.columns.completion=response"] * (form == "plain")
     cli("fit", "--model=SFT", model, "--data.train=kept.jsonl", *naming, "--trainer.max_steps=1")
