@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from relabel_tweets import hidden_scores
 
 from lit_rl.rewards import Classifier
 from lit_rl.runs.folder import read_rows
@@ -48,12 +49,15 @@ def main() -> None:
     parser.add_argument("--scorer", default="runs/tweets_scorer/export")
     parser.add_argument("--judge", default="runs/tweets_judge/export")
     parser.add_argument("--ppo", type=Path, default=Path("runs/tweets_ppo"))
+    parser.add_argument("--rule", action="store_true", help="for relabelled rows: judge by the hidden rule")
     options = parser.parse_args()
     rows = list(read_rows(options.validation))
     tweets, replies = ([row[name] for row in rows] for name in ("main_tweet", "reply"))
     liked = [row["reply_likes"] >= 1 for row in rows]
-    judge = Classifier(options.judge)
-    rankings = {"the scorer": Classifier(options.scorer)(tweets, replies), "the judge": judge(tweets, replies)}
+    second = "rule" if options.rule else "judge"
+    judge = (lambda _, texts: hidden_scores(texts)) if options.rule else Classifier(options.judge)
+    judged = [row["hidden_score"] for row in rows] if options.rule else judge(tweets, replies)
+    rankings = {"the scorer": Classifier(options.scorer)(tweets, replies), f"the {second}": judged}
     for name, scores in (rankings | {"length": list(map(len, replies))}).items():
         print(f"AUROC of {name}:", interval(auroc, tweets, np.array([liked, scores]).T))
 
@@ -62,7 +66,7 @@ def main() -> None:
     prompts, responses = ([sample[name] for sample in samples] for name in ("prompt", "response"))
     verdicts = {
         "The scorer": [sample["rewards"]["likes"] for sample in samples],
-        "The judge": judge(prompts, responses),
+        f"The {second}": judge(prompts, responses),
     }
     for name, scores in verdicts.items():
         table = np.array([[s["step"] > 0, score, s["length"]] for s, score in zip(samples, scores, strict=True)])
