@@ -1,17 +1,23 @@
 """Whether paraphrases help a classifier that has 200 sentences to learn from, more than the same sentences twice."""
 
 import argparse
+import re
 from pathlib import Path
 from statistics import fmean
 
 import lightning as L
-from check_paraphrase import treebank
 
 from lit_rl import RewardModel
 from lit_rl.datamodules import TextDataModule
 from lit_rl.runs.folder import read_rows
 
 BACKBONE, SENTENCES, SEEDS = "sentence-transformers/all-MiniLM-L6-v2", 200, range(5)
+
+
+def treebank(text: str) -> str:
+    """The inputs' own case and spacing."""
+    text = re.sub(r"(n't|'s|'re|'ve|'ll|'m|'d)\b", r" \1", text.lower())
+    return " ".join(re.sub(r"([,;:!?()]|\.+(?=\s|$))", r" \1 ", text).split())
 
 
 def scored(rows: list[dict], column: str) -> list[dict]:
@@ -29,7 +35,7 @@ def accuracy(train: list[dict], validation: list[dict], seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paraphrases", type=Path, help="what `lit-rl predict` wrote for training sentences")
+    parser.add_argument("paraphrases", type=Path, help="what `lit-rl predict` kept for training sentences")
     parser.add_argument("validation", type=Path)
     options = parser.parse_args()
     rows = list(read_rows(options.paraphrases))[:SENTENCES]
