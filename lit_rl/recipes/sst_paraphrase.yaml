@@ -33,10 +33,10 @@ data:
     batch_size: 4
 trainer:
   default_root_dir: runs/sst_paraphrase
-  max_steps: 80
+  max_steps: 20  # Soon after, KL passes 8 nats with no gain in reward.
   gradient_clip_val: 1.0
   num_sanity_val_steps: -1
   check_val_every_n_epoch: null
-  val_check_interval: 80
+  val_check_interval: 20
 samples:
   max_validation_samples: 1000
