@@ -21,6 +21,7 @@ IN_CONFIGS = [
     "exact_answer",
     "guess_policy",
     "guess_tokenizer",
+    "right_count",
     "walk_policy",
     "walk_tokenizer",
 ]

@@ -37,7 +37,14 @@ def fitted(cls=Watched, precision="bf16-mixed", steps=1, **settings):
 
 
 def test_gspo_s_clips_leave_every_sequence_its_gradient_until_the_weights_move():
-    module, history = fitted(source=tiny.model("llama", initializer_range=0.5), optimizer=tiny.sgd(0))
+    class Rounding(Watched):
+        """On some processors bf16 rounds alike in the sampler and in training, so the gap is put there."""
+
+        def sample(self, *args, **kwargs):
+            sampled = super().sample(*args, **kwargs)
+            return replace(sampled, old_log_probs=sampled.old_log_probs - 0.01 * sampled.mask)
+
+    module, history = fitted(Rounding, source=tiny.model("llama", initializer_range=0.5), optimizer=tiny.sgd(0))
     assert history["sampler_gap"][0] > RECIPE["clip_high"]
     assert history["clip_fraction"] == history["update_kl"] == [0]
     assert sum(int(slopes.any(1).sum()) for _, slopes in module.seen) == 16

@@ -414,7 +414,6 @@ def test_a_frozen_encoder_stays_as_it_was():
         ("PPO", {"sampling": Sampling(temperature=0)}, "eval_sampling"),
         ("PPO", {"freeze_encoder": True}, "no encoder"),
         ("PPO", {"updates_per_epoch": 9}, "only 4 samples"),
-        ("PPO", {"reward": None}, "needs a `reward`"),
         ("PPO", {"reward": lambda completions, answer: []}, "needs `answer`"),
         ("PPO", {"scheduler": "cosin"}, "Choose one of 'cosine', 'linear'"),
         ("PPO", {"scheduler": torch.optim.lr_scheduler.LinearLR, "warmup_steps": 2}, "warmup_steps"),
@@ -424,6 +423,15 @@ def test_a_frozen_encoder_stays_as_it_was():
 def test_bad_settings_are_refused_before_training(algorithm, settings, message):
     with pytest.raises(UsageError, match=message):
         tiny.fit(tiny.module(algorithm, **settings), steps=0)
+
+
+def test_a_missing_reward_is_refused_before_any_update():
+    """Only a rollout shows that it is missing, since a subclass's `rollout` may give the rewards."""
+    module = tiny.module("PPO", reward=None)
+    before = tiny.weights(module)
+    with pytest.raises(UsageError, match="needs a `reward`"):
+        tiny.fit(module)
+    assert torch.equal(tiny.weights(module), before)
 
 
 def test_an_overflowing_prompt_is_settled_before_training():

@@ -62,6 +62,7 @@ def test_two_steps(cli, tiny_hub, chain, precision):
             flags += ["--data.max_prompt_length=64"]
         if name == "count_shapes":
             flags += ["--data.train_rows=4", "--data.evaluation_rows=2"]
+            flags += ["--model.processor_kwargs=null"]  # The tiny model has tiles of another size.
         if name == "calculator":
             flags += ["--model.sampling.max_new_tokens=8", "--data.problems=4", "--data.validation_problems=2"]
         if name == "sst_paraphrase":  # The tiny tokenizer spends a token on each letter.

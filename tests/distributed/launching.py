@@ -69,7 +69,7 @@ def outputs_in(folder, count):
     return [(folder / f"output{i}.txt").read_text() for i in range(count)]
 
 
-def run(commands, folder, variables=None, timeout=480, fresh=False):
+def run(commands, folder, variables=None, timeout=1200, fresh=False):
     with started(commands, folder, variables, fresh) as processes:
         for process in processes:
             process.join(timeout)

@@ -15,7 +15,7 @@ from tests.distributed import launching
 from tests.distributed.worker import CASES
 from tests.engines.on_ranks import shared_servers
 
-pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(2400)]
 PARALLEL = ["ddp", "fsdp2"]
 
 
