@@ -18,7 +18,9 @@ REPLY_COLUMNS = ("messages", "conversations", "dialogue", "completion", "text", 
 
 
 def is_cut_off(sample: Sample) -> bool:
-    return not sample.get("finished", True)
+    """An episode may also be unfinished because it ran out of turns, after a reply that was whole."""
+    has_world = "turns" in sample and "sequences" not in sample
+    return bool(sample.get("cut_off")) if has_world else not sample.get("finished", True)
 
 
 def episode_columns(sample: Sample) -> dict[str, Any]:
@@ -79,9 +81,7 @@ def pairs(groups: list[list[Sample]], margin: float, table: bool) -> Iterator[di
             )
             framing = {name: best["columns"][name] for name in TEMPLATE_COLUMNS if best["columns"].get(name)}
             framing |= {"tools": best["tools"]} if "tools" in best else {}
-            cut = {
-                name: True for name, x in zip(PAIR_CUT_OFF, (best, worst), strict=True) if not x.get("finished", True)
-            }
+            cut = {name: True for name, x in zip(PAIR_CUT_OFF, (best, worst), strict=True) if is_cut_off(x)}
             yield pair | framing | cut | {"chosen_reward": best["reward"], "rejected_reward": worst["reward"]}
 
 

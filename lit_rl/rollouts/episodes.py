@@ -168,6 +168,8 @@ class Episode:
                 {"reply": turn.text, "observation": turn.outcome.observation, "reward": turn.outcome.reward}
                 for turn in self.turns
             ]
+            if (sampled := self.turns[-1].sampled) and not sampled.finished:
+                sample["cut_off"] = True
             sample["cut_observations"] = sum(turn.outcome.cut for turn in self.turns)
             sample |= {"failed": bool(self.failure)} | ({"failure": self.failure} if self.failure else {})
         if self.schemas:

@@ -129,7 +129,7 @@ def test_predict(cli, online):
     output = cli(*predict, "--output=all.jsonl")
     every = list(read_rows(Path("all.jsonl")))
     assert [row["id"] for row in every] == ["007"] * 3 + ["002"] * 3 + ["001"] * 3
-    assert list(every[0]) == ["id", "Prompt", "response", "new_response", "reward", "rewards"]
+    assert list(every[0]) == ["id", "Prompt", "response", "new_response", "reward", "rewards", "cut_off"]
     assert [row["reward"] for row in every] == tiny.vowels([row["new_response"] for row in every])
     assert f"Mean reward: {sum(row['reward'] for row in every) / 9:.3f}" in output
 
@@ -169,6 +169,7 @@ def test_predict_makes_pairs_that_dpo_trains_on(cli, online, saved, chat):
     assert pair == {
         "prompt": [{"role": "user", "content": "so"}] if chat else "so",
         **{"chosen": best["response"], "rejected": worst["response"], "chosen_reward": 3, "rejected_reward": 1},
+        **{f"{side}_cut_off": True for side, row in (("chosen", best), ("rejected", worst)) if row.get("cut_off")},
     }
     cli("fit", "--model=DPO", f"--model.policy={saved('gpt2')}", "--data.train=pairs.jsonl", "--trainer.max_steps=1")
     assert read_metrics(Path("runs/dpo/metrics.csv"))[0]["train/grad_norm"] > 0
