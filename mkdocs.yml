@@ -63,6 +63,7 @@ nav:
       - recipes/api.md
       - recipes/gsm8k.md
       - recipes/reasoning.md
+      - recipes/shapes.md
   - extending.md
   - devices.md
   - engines.md
