@@ -5,7 +5,7 @@ from typing import Any
 
 import lightning as L
 import torch
-from workloads import KL_COEF, LORA, LR, VLM, Workload, reward
+from workloads import LORA, LR, VLM, Workload
 
 import lit_rl
 from lit_rl.datamodules import TextDataModule
@@ -22,8 +22,8 @@ def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Cal
         settings |= {"processor": tokenizer, "tokenizer": tokenizer.tokenizer}
     if work.online:
         sampling = lit_rl.Sampling(work.response, min_new_tokens=0 if work.stops else work.response)
-        settings |= {"reward": reward, "sampling": sampling, "group_size": work.group, "update_epochs": 1}
-        settings |= {"kl_coef": KL_COEF, "kl_estimator": "k3"}
+        settings |= {"reward": work.reward, "sampling": sampling, "group_size": work.group, "update_epochs": 1}
+        settings |= {"kl_coef": work.kl_coef, "kl_estimator": "k3" if work.kl_coef else "exact"}
     if work.algorithm == "ILQL":
         settings["q_head"] = "mlp"  # as in the plain loop
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)

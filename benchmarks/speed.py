@@ -75,6 +75,7 @@ def needed(work: Workload, model: Any, prompts: Iterator[list[int]]) -> dict[str
     """A step's arithmetic in linear layers and in attention, and the GB of its cache, where its length is fixed.
 
     It is five passes, with each prompt once: sampling and the reference are a pass each, and the gradient is three.
+    Without KL there is no reference, and a flat group then needs no gradient.
     """
     config = model.config
     if not work.online or work.stops or work.lora or work.model in (workloads.T5, workloads.VLM):
@@ -86,9 +87,10 @@ def needed(work: Workload, model: Any, prompts: Iterator[list[int]]) -> dict[str
     pairs = work.rows * prompt**2 / 2 + sum((length - 1) * (prompt + length / 2) for length in work.lengths)
     width = config.num_hidden_layers * config.hidden_size
     cached = width * getattr(config, "num_key_value_heads", config.num_attention_heads) / config.num_attention_heads
+    passes = 5 if work.kl_coef else 1 + 3 * (0.5 if work.flat else 1)
     return {
-        "operations": 5 * 2 * (body * tokens + head * sum(work.lengths)),
-        "attention": 5 * 4 * width * pairs,
+        "operations": passes * 2 * (body * tokens + head * sum(work.lengths)),
+        "attention": passes * 4 * width * pairs,
         "cache": (work.slots or len(work.lengths)) * (prompt + work.response) * 2 * cached * (4 - 2 * work.bf16) / 1e9,
     }
 

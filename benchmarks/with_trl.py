@@ -11,7 +11,7 @@ import peft
 import torch
 import transformers
 import trl
-from workloads import KL_COEF, LORA, LR, Workload, reward
+from workloads import LORA, LR, Workload
 
 from lit_rl.models.kernels import use_fast_kernels
 
@@ -41,10 +41,10 @@ def train(work: Workload, model: Any, tokenizer: Any, rows: list[Any], tick: Cal
         }
         parts = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
         if work.online:
-            settings |= {"num_generations": work.group, "beta": KL_COEF, "loss_type": "grpo", "shuffle_dataset": False}
-            settings["max_completion_length"] = work.response
+            settings |= {"num_generations": work.group, "beta": work.kl_coef, "loss_type": "grpo"}
+            settings |= {"max_completion_length": work.response, "shuffle_dataset": False}
             settings["generation_kwargs"] = {"min_new_tokens": 0 if work.stops else work.response}
-            parts |= {"reward_funcs": reward, "peft_config": peft.LoraConfig(**LORA) if work.lora else None}
+            parts |= {"reward_funcs": work.reward, "peft_config": peft.LoraConfig(**LORA) if work.lora else None}
             model.save_pretrained(folder)  # TRL loads its reference by the policy's name.
             model.config.name_or_path = folder
         else:

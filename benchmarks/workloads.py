@@ -3,6 +3,8 @@
 import io
 import json
 import random
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -66,6 +68,8 @@ class Workload:
     stops: bool = False  # whether a full stop ends a response
     spread: int = 1  # how many times as long the longest response is as the shortest
     slots: int | None = None  # the most rows that lit_rl decodes at once; TRL decodes them all
+    kl_coef: float = KL_COEF
+    flat: bool = False  # whether the rewards of every second group are all equal
     lora: bool = False
     bf16: bool = False  # autocast, with fp32 weights
     steps: int = 2  # timed, after one that is not
@@ -73,6 +77,10 @@ class Workload:
     @property
     def online(self) -> bool:
         return self.algorithm in ("GRPO", "RLOO", "PPO")
+
+    @property
+    def reward(self) -> Callable[..., list[float]]:
+        return reward_unless_flat if self.flat else reward
 
     @property
     def lengths(self) -> list[int]:
@@ -86,6 +94,7 @@ WORKLOADS = {
     "short": Workload("GRPO", GPT2, "TRL", 8, 8),
     "long": Workload("GRPO", SMOL, "TRL", 2, 8, (256, 256), 16),
     "reasoning": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 128),
+    "verified": Workload("GRPO", SMOL, "TRL", 2, 8, (32, 32), 128, kl_coef=0, flat=True),
     "images": Workload("GRPO", VLM, "TRL", 2, 8, (8, 8), 16),
     "tail": Workload("GRPO", GPT2, "TRL", 8, 8, response=80, spread=10, slots=16),
     "ragged": Workload("GRPO", GPT2, "TRL", 4, 8, (4, 48), 32, stops=True),
@@ -145,6 +154,8 @@ def rows(work: Workload, pairs: Path | None, tokenizer: Any) -> list[dict[str, A
     if work.model == VLM:
         pictures = (Image.open(io.BytesIO(draw_circles(5, generator))) for _ in range(count))
         return [{"prompt": [{"role": "user", "content": text(*work.prompt)}], "image": x} for x in pictures]
+    if work.flat:
+        return [{"prompt": text(*work.prompt), "flat": i % 2 == 1} for i in range(count)]
     if work.online:
         return [{"prompt": text(*work.prompt)} for _ in range(count)]
     if work.algorithm == "ILQL":
@@ -169,3 +180,13 @@ def _split(line: str) -> dict[str, str]:
 
 def reward(completions: list[Any], **_: Any) -> list[float]:
     return [len(reply if isinstance(reply, str) else reply[0]["content"]) / 100 for reply in completions]
+
+
+def reward_unless_flat(completions: list[str], flat: list[bool], **_: Any) -> list[float]:
+    """The row's own column says whether its group is flat, so the order of the calls does not matter.
+
+    The other groups' rewards come from a hash, since a length could equal its group's mean and so have no advantage.
+    """
+    return [
+        0.0 if is_flat else zlib.crc32(reply.encode()) / 2**32 for reply, is_flat in zip(completions, flat, strict=True)
+    ]

@@ -3,7 +3,7 @@
 From this folder: lit-rl fit --config quickstart --model cispo.CISPO --model.update_epochs 2 --trainer.devices 2
 """
 
-from lit_rl import GRPO
+from lit_rl import GRPO, zero_without_advantage
 
 
 class CISPO(GRPO):
@@ -11,6 +11,7 @@ class CISPO(GRPO):
         super().__init__(*args, **kwargs)
         self.max_weight = max_weight
 
+    @zero_without_advantage
     def loss(self, batch):
         weight = batch.ratio.detach().clamp(max=self.max_weight)
         return batch.token_mean(-weight * batch.advantages * batch.log_probs + self.kl_coef * batch.kl)

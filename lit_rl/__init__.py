@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from lit_rl.rollouts.tools import Tool as Tool
     from lit_rl.sampling import Sampling as Sampling
     from lit_rl.training.losses import sum_over_tokens as sum_over_tokens
+    from lit_rl.training.losses import zero_without_advantage as zero_without_advantage
     from lit_rl.types import Example as Example
     from lit_rl.types import Rollout as Rollout
 

@@ -15,7 +15,7 @@ from lit_rl.models.load import Source
 from lit_rl.objectives import clipped_policy_loss, group_advantages, sequence_ratio
 from lit_rl.rewards.base import Rewards
 from lit_rl.training.checks import ONE_UPDATE, warn_if_idle
-from lit_rl.training.losses import sum_over_tokens
+from lit_rl.training.losses import sum_over_tokens, zero_without_advantage
 from lit_rl.types import OnlineBatch, Rollout
 
 
@@ -62,12 +62,14 @@ class GRPO(OnlineAlgorithm):
     def token_advantages(self, advantages: Tensor, rollout: Rollout) -> Tensor:
         return advantages
 
+    @zero_without_advantage
     def clipping(self, batch: OnlineBatch) -> tuple[Tensor, Tensor, float, float]:
         ratio = batch.ratio
         if self.ratio == "sequence":
             ratio = sequence_ratio(batch.log_probs, batch.old_log_probs, batch.mask)
         return ratio, batch.advantages, self.clip, self.clip_high
 
+    @zero_without_advantage
     @partial(sum_over_tokens, when=lambda self: self.ratio == "token")
     def loss(self, batch: OnlineBatch) -> Tensor:
         losses = clipped_policy_loss(*self.clipping(batch)) + self.kl_coef * batch.kl

@@ -28,9 +28,10 @@ from lit_rl.training.divergence import with_kl
 from lit_rl.training.evaluation import Evaluation
 from lit_rl.training.futility import check_ranks
 from lit_rl.training.gathering import with_batch_verdicts
-from lit_rl.training.losses import early_loss, sum_over_tokens
+from lit_rl.training.losses import ZERO_WITHOUT_ADVANTAGE, declares, early_loss, sum_over_tokens, zero_without_advantage
 from lit_rl.training.metrics import samples_of, training_metrics
 from lit_rl.training.needs import batches_of, findings_of
+from lit_rl.training.skipping import mean_entropy, without_idle_rows
 from lit_rl.training.step import Plan
 from lit_rl.training.updates import Update, updates_of
 from lit_rl.types import Batch, OnlineBatch, Prompts, Rollout
@@ -173,6 +174,13 @@ class OnlineAlgorithm(GenerativeAlgorithm):
     def needs_reference(self) -> bool:
         return self.kl_coef > 0
 
+    @property
+    def skips_rows(self) -> bool:
+        """Whether a row whose advantages are all 0 takes no pass. `max_update_kl` needs to see every row move."""
+        needs_all = self.kl_coef or self.max_update_kl is not None or self.in_pairs or self.whole_groups
+        hooks = self.forward_pass, self.clipping, self.loss
+        return not needs_all and all(declares(self, hook, ZERO_WITHOUT_ADVANTAGE) for hook in hooks)
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage != "fit":
@@ -220,7 +228,10 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         advantages = torch.where(whole.mask, self.token_advantages(advantages, whole), 0)
         seed, limit = (self.seed, self.global_step), self.max_update_kl
         updates = updates_of(rollouts, advantages, self.update_epochs, self.updates_per_epoch, seed, pairs)
-        updates = with_anchors(updates, self.updates_per_epoch, whole, self)
+        if self.skips_rows:
+            updates = without_idle_rows(updates, whole, advantages, self.trainer, self.policy.trains_vision)
+            metrics["entropy"] = mean_entropy(whole)
+        updates = with_anchors(updates, self.updates_per_epoch, whole, self, self.trainer)
         return Plan(updates, metrics, accepts=lambda found: limit is None or found.get("update_kl", 0) <= limit)
 
     @torch.no_grad()
@@ -245,6 +256,7 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         """`[M, d]`: the reference's state before each action."""
         return reference(rows)
 
+    @zero_without_advantage
     def forward_pass(self, rows: Rollout, update: Update) -> OnlineBatch:  # type: ignore[override]
         """Run the policy on one micro-batch, with gradient, and gather all that `loss` may want."""
         hidden, reference, kept = self.policy(rows), None, rows.ref_hidden
@@ -269,17 +281,20 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         if update.note:
             update.note(rows, batch.log_probs)
         if update.first:
-            batch.log("sampler_gap", batch.token_mean(sampler_gaps(batch.rows).abs()))
-            batch.log("entropy", batch.token_mean(batch.entropy))
+            batch.log("sampler_gap", batch.token_mean(sampler_gaps(batch.rows).abs()) / update.passed)
+            batch.log("entropy", batch.token_mean(batch.entropy) / update.passed)
         else:
-            batch.log("update_kl", batch.token_mean(sampled_kl(batch.old_log_probs, batch.log_probs, "k3")))
+            moved = sampled_kl(batch.old_log_probs, batch.log_probs, "k3")
+            batch.log("update_kl", batch.token_mean(moved) / update.passed)
             batch.log("clip_fraction", batch.token_mean(is_clipped(*self.clipping(batch)).float()))
         return batch
 
+    @zero_without_advantage
     def clipping(self, batch: OnlineBatch) -> tuple[Tensor, Tensor, float, float]:
         """The ratios that the loss clips, their advantages, and how far they may fall below and rise above 1."""
         return batch.ratio, batch.advantages, self.clip, self.clip
 
+    @zero_without_advantage
     @sum_over_tokens
     def loss(self, batch: OnlineBatch) -> Tensor:
         """One micro-batch's share of the loss. Average with its `token_mean` or `sequence_mean`."""

@@ -15,8 +15,10 @@ from itertools import islice, tee
 from typing import cast
 
 import torch
+from lightning import Trainer
 from torch import Tensor
 
+from lit_rl.runs.ranks import gather
 from lit_rl.training.divergence import Compared, in_pieces
 from lit_rl.training.updates import PLACE, Update
 from lit_rl.types import Rollout
@@ -40,22 +42,31 @@ def importance_weights(rows: Rollout, cap: float) -> Tensor:
     return gaps.masked_fill(gaps.abs() < ROUNDING, 0).exp().clamp(max=cap)
 
 
-def with_anchors(updates: Iterable[Update], per_epoch: int, whole: Rollout, module: Compared) -> Iterator[Update]:
+def with_anchors(
+    updates: Iterable[Update], per_epoch: int, whole: Rollout, module: Compared, trainer: Trainer
+) -> Iterator[Update]:
     """The updates, each with its anchors. This must be called before the weights change."""
     anchors, (ahead, updates) = _Anchors(whole), tee(updates)
-    anchors.measure(islice(ahead, 1, min(per_epoch, len(whole))), module)
-    return anchors.given_to(updates)
+    per_epoch = min(per_epoch, len(whole))
+    anchors.measure(islice(ahead, 1, per_epoch), module)
+    return anchors.given_to(updates, per_epoch, trainer)
 
 
 class _Anchors:
-    """One step's anchors, by each row's place in the rollout of all ranks."""
+    """One step's anchors, by each row's place in the rollout of all ranks.
+
+    A row that was skipped in the first epoch keeps the sampler's log-probs. It has no gradient for them to change.
+    """
 
     def __init__(self, whole: Rollout) -> None:
-        self._log_probs, self._known = torch.zeros_like(whole.old_log_probs), torch.zeros_like(whole.scored)
+        self._log_probs, self._known = whole.old_log_probs.clone(), torch.zeros_like(whole.scored)
 
     def keep(self, rows: Rollout, log_probs: Tensor) -> None:
         """A row's first pass counts. A sharded rank that has run out of rows may make another, to fill the time."""
-        places, kept = rows.extras[PLACE], self._log_probs[:, : log_probs.shape[1]]
+        self._write(rows.extras[PLACE], log_probs)
+
+    def _write(self, places: Tensor, log_probs: Tensor) -> None:
+        kept = self._log_probs[:, : log_probs.shape[1]]
         kept[places] = torch.where(self._known[places, None], kept[places], log_probs.detach().to(kept.dtype))
         self._known[places] = True
 
@@ -74,9 +85,17 @@ class _Anchors:
                     measure = partial(in_pieces, rows, module.micro_batches, log_probs)
                     self.keep(rows, module.room.attempt(rows, measure)["own"])
 
-    def given_to(self, updates: Iterable[Update]) -> Iterator[Update]:
+    def exchange(self, trainer: Trainer) -> None:
+        """Where rows are skipped, each update shares out the rest anew, so a row may go to another rank."""
+        for known, log_probs in gather(trainer, lambda: (self._known.cpu(), self._log_probs[self._known].cpu())):
+            places = known.nonzero()[:, 0].to(self._known.device)
+            self._write(places, log_probs.to(places.device))
+
+    def given_to(self, updates: Iterable[Update], per_epoch: int, trainer: Trainer) -> Iterator[Update]:
         """The first update notes its log-probs as it goes, and each later one is anchored when its turn comes."""
-        for update in updates:
+        for number, update in enumerate(updates):
+            if number == per_epoch > 1 and trainer.world_size > 1:
+                self.exchange(trainer)
             rows = cast(Rollout | None, update.rows)
             if update.first:
                 yield replace(update, note=self.keep)

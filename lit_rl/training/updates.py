@@ -24,6 +24,8 @@ class Update:
     sequences: int
     first: bool = True
     note: Callable[[Rollout, Tensor], None] | None = None  # takes each micro-batch's log-probs, for later updates
+    chosen: Tensor | None = None  # `[N]`: which of all ranks' rows it has, unless they are pairs
+    passed: float = 1.0  # the share of its actions that go through the model, which is less where rows are skipped
 
     @property
     def totals(self) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def updates_of(
             if rows is not None and (not by_group or len(rows) % unit):
                 rows = replace(rows, group_size=len(rows))  # What is left of the groups is treated as one.
             tokens, sequences = int(whole.mask[chosen].sum()), int(chosen.sum())
-            yield Update(rows, tokens, sequences, first=epoch == 0 and number == 0)
+            yield Update(rows, tokens, sequences, first=epoch == 0 and number == 0, chosen=chosen)
 
 
 def _paired(
