@@ -1,13 +1,12 @@
 """Decoding in a cache of fixed shape. A finished row's slot goes to a waiting one, or is kept for its next turn."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from lit_rl.models.network import align_left
 from lit_rl.models.policy import Policy
-from lit_rl.sampling.footprint import PREFILL_TOKENS, batches
+from lit_rl.sampling.beginnings import PromptQueue
+from lit_rl.sampling.footprint import PREFILL_TOKENS
 from lit_rl.sampling.graphs import Graphs
 from lit_rl.sampling.slots import Slots
 from lit_rl.types import Rows
@@ -40,9 +39,8 @@ class SlotDecoding:
         self.prompts, self.limit, self.steps = prompts, limit, 0
         self.slots.most = prompts.prompt_ids.shape[1] + limit
         if not self._resume():
-            self.queue = _prompt_batches(prompts, len(self.owners), self.prefill_tokens)
-            self.ready, self.waiting = None, len(prompts)
-            self.count = min(len(prompts), len(self.owners))
+            self._enqueue(prompts)
+            self.waiting, self.count = len(prompts), min(len(prompts), len(self.owners))
             self.episodes.fill_(-1)
             self._admit(torch.arange(self.count, device=self.owners.device))
         self.longest = int(self.slots.lengths[: self.count].max())
@@ -74,6 +72,10 @@ class SlotDecoding:
             self.hidden = self.step(tokens)
         self.slots.lengths[: self.count] += live
 
+    def _enqueue(self, prompts: Rows) -> None:
+        self.ready = None
+        self.queue = PromptQueue(self.slots.model, prompts, len(self.owners), self.prefill_tokens)
+
     def _admit(self, free: Tensor) -> None:
         """Give the `free` slots to the next rows that wait."""
         first = len(self.prompts) - self.waiting
@@ -93,11 +95,7 @@ class SlotDecoding:
 
     def _copy_prompts(self, free: Tensor) -> Tensor:
         """Fill the first of the `free` slots from one batch of prompts, and return the states of those it filled."""
-        if self.ready is None:
-            ids, mask, places = next(self.queue)
-            source = Slots(self.slots.model, len(ids))
-            self.ready = source, source.feed(ids, mask, self.prefill_tokens), places
-        source, hidden, places = self.ready
+        source, hidden, places = self.ready or self.queue.pop()
         theirs, rest = free.new_tensor(places[: len(free)]), places[len(free) :]
         self.ready = (source, hidden, rest) if rest else None
         self.slots.copy(free[: len(theirs)], source, theirs)
@@ -124,7 +122,7 @@ class SlotDecoding:
 
     def fill(self, prompts: Rows, first: int) -> Tensor:
         """Put new prompts in the slots from `first` on. Returns the state after each."""
-        self.queue, self.ready = _prompt_batches(prompts, len(self.owners), self.prefill_tokens), None
+        self._enqueue(prompts)
         return self._next_prompts(torch.arange(first, first + len(prompts), device=self.owners.device))
 
     def _bring_forward(self, wanted: Tensor) -> Tensor:
@@ -136,12 +134,3 @@ class SlotDecoding:
             for tensor in (self.owners, self.episodes, *self.slots.contents):
                 tensor[here] = tensor[there]
         return torch.arange(self.count, device=wanted.device).index_copy(0, holes, strays)
-
-
-def _prompt_batches(prompts: Rows, size: int, tokens: int) -> Iterator[tuple[Tensor, Tensor, list[int]]]:
-    """The ids and mask of distinct prompts that are computed together, and which of them each of their rows has."""
-    for piece in prompts.split(size):
-        ids, mask, owner = piece.distinct_prompts()
-        owners = owner.tolist()
-        for part in batches(mask.sum(1).tolist(), tokens):
-            yield *align_left(ids[part], mask[part]), [i - part.start for i in owners if part.start <= i < part.stop]
