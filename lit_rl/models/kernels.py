@@ -117,8 +117,7 @@ class _Fp32Product(torch.autograd.Function):
 def fp32_outputs(layer: Any) -> Iterator[None]:
     """Within it, a plain linear layer that would round its outputs does not, also where it is under an adapter."""
     layer = getattr(layer, "base_layer", layer)
-    usual = vars(layer).get("forward")
-    if type(layer) is not nn.Linear or (usual and getattr(usual, "func", None) is not _forward):
+    if type(layer) is not nn.Linear or not has_own_formula(layer):
         yield
         return
 
@@ -126,6 +125,13 @@ def fp32_outputs(layer: Any) -> Iterator[None]:
         narrow = layer.weight.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
         return fp32_linear(x, layer.weight, layer.bias) if narrow else _forward(layer, x)
 
+    with replaced_forward(layer, forward):
+        yield
+
+
+@contextmanager
+def replaced_forward(layer: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+    usual = vars(layer).get("forward")
     vars(layer)["forward"] = forward
     try:
         yield
@@ -188,6 +194,11 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     if not _suits_onednn(x, weight):
         return type(layer).forward(layer, x)
     return _Linear.apply(x.flatten(0, -2), weight, layer.bias).unflatten(0, x.shape[:-1])
+
+
+def has_own_formula(layer: nn.Module) -> bool:
+    """Whether nobody has replaced a linear layer's `forward`, unless by the faster product of `use_fast_kernels`."""
+    return "forward" not in vars(layer) or getattr(layer.forward, "func", None) is _forward
 
 
 def _rms_norm(layer: Any, eps: float, x: Tensor) -> Tensor:

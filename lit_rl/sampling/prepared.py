@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rl.models.kernels import fp32_linear, in_panels, suits_panels
+from lit_rl.models.kernels import fp32_linear, has_own_formula, in_panels, replaced_forward, suits_panels
 from lit_rl.models.load import is_adapted
 from lit_rl.models.policy import Policy
 from lit_rl.models.towers import tower_layers
@@ -62,8 +62,7 @@ class PreparedWeights:
     def installed(self) -> Iterator[None]:
         with ExitStack() as undo:
             for layer, forward in self.forwards.items():
-                layer.forward = forward
-                undo.callback(delattr, layer, "forward")
+                undo.enter_context(replaced_forward(layer, forward))
             for (layer, name), merged in self.merged.items():  # Other copies of the policy share the parameter itself.
                 undo.callback(setattr, layer, name, getattr(layer, name))
                 setattr(layer, name, nn.Parameter(merged, requires_grad=False))
@@ -113,7 +112,7 @@ class PreparedWeights:
                 if self._fits(weight, weight.dtype):
                     self.merged[place] = self.merged.get(place, weight) + layer.get_delta_weight(names[0])
                     self.forwards[layer] = base.__call__
-            elif isinstance(base, nn.Linear | Conv1D) and "forward" not in vars(base):
+            elif isinstance(base, nn.Linear | Conv1D) and has_own_formula(base):
                 scaled = up.weight * layer.scaling[names[0]]
                 if self.dtype != torch.float32 and layer in self._in_head:
                     continue
@@ -133,7 +132,7 @@ class PreparedWeights:
 
 def _is_dense(layer: Any) -> bool:
     """Whether it is a plain product, whose `forward` nobody has replaced."""
-    return type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer)
+    return type(layer) in (nn.Linear, Conv1D) and has_own_formula(layer)
 
 
 def _matrix(layer: Any) -> Tensor:

@@ -103,3 +103,18 @@ def test_a_layer_that_is_kept_from_autocast_stays_exact():
     with weights.installed():
         assert first.forward is own
         assert torch.equal(second(x), torch.nn.functional.linear(x, second.weight))
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_weights_are_prepared_whichever_product_the_processor_has(onednn, lora, monkeypatch):
+    monkeypatch.setattr("lit_rl.models.kernels.MKL_IS_SLOW", onednn)
+    policy = tiny.module("SFT", "llama", lora=lora).policy
+    layer = policy.core.model.layers[0].mlp.up_proj
+    before = [vars(part).get("forward") for part in layer.modules()]
+    with torch.autocast("cpu", torch.bfloat16):
+        weights = PreparedWeights(policy)
+    assert {layer, getattr(layer, "base_layer", layer)} <= weights.forwards.keys()
+    with weights.installed():
+        assert layer.forward is weights.forwards[layer]
+    assert [vars(part).get("forward") for part in layer.modules()] == before
