@@ -241,7 +241,8 @@ class OnlineAlgorithm(GenerativeAlgorithm):
         self.keep_reference()
         fits = self.source.states_fit(len(prompts) * self.group_size, self.sampling)
         has_exact_kl = self.needs_reference and self.kl_estimator == "exact"
-        rollout = self.source.for_training(prompts, states=fits and (has_exact_kl or self.keeps_states))
+        states = fits and (has_exact_kl or self.keeps_states)
+        rollout = self.source.for_training(prompts, states, entropy=self.skips_rows)
         return self.source.ledger.enter(with_kl(rollout, self, self.kl_estimator, keep=fits), self.needs_reference)
 
     def advantages(self, rollout: Rollout) -> Tensor:

@@ -93,7 +93,7 @@ class Supply(RolloutSource, Callback):
         rollouts = super().gather(batch, roll, tries, with_kl)
         return replace(rollouts, metrics=correction_metrics(rollouts.whole, self.owner.importance_cap))
 
-    def for_training(self, prompts: Prompts, states: bool) -> Rollout:
+    def for_training(self, prompts: Prompts, states: bool, entropy: bool = False) -> Rollout:
         """The episodes that were ordered for these prompts, or else new ones, with the policy's present log-probs."""
         owner, settings = self.owner, (self.owner.sampling, self.owner.group_size, self._next_seed())
         order = self._take(prompts, settings)
@@ -108,7 +108,9 @@ class Supply(RolloutSource, Callback):
                 rollout, lag = self.play(prompts, *settings), 0
         with owner.clock("log_probs"):
             temperature = owner.sampling.temperature
-            score = partial(with_own_log_probs, rollout, owner.policy, owner.micro_batches, temperature, states, lag)
+            score = partial(
+                with_own_log_probs, rollout, owner.policy, owner.micro_batches, temperature, states, lag, entropy
+            )
             return owner.room.attempt(rollout, score)
 
     @property

@@ -6,7 +6,8 @@ from torch import Tensor
 from lit_rl.rewards.calling import Scores, skips_of
 from lit_rl.rewards.verdicts import Verdicts, filled, total
 from lit_rl.rollouts.episodes import Episode
-from lit_rl.types import Rollout, padded, pictures_of
+from lit_rl.sampling.turn_stream import Sampled
+from lit_rl.types import ENTROPY, Rollout, padded, pictures_of
 
 
 def assemble(
@@ -53,6 +54,14 @@ def assemble(
         verdicts=verdicts,
         marked_prompts=[episode.marked_prompt or episode.prompt for episode in episodes],
     ).to(device)
+
+
+def entropy_of(turns: list[list[Sampled]], device: torch.device) -> dict[str, Tensor]:
+    """For a rollout's `extras`: the mean over each episode's turns, if the sampler has measured all of them."""
+    if any(turn.entropy is None for own in turns for turn in own):
+        return {}
+    sums = torch.tensor([sum((turn.entropy or 0.0) * len(turn.ids) for turn in own) for own in turns])
+    return {ENTROPY: (sums / torch.tensor([sum(len(turn.ids) for turn in own) or 1 for own in turns])).to(device)}
 
 
 def without_partial_totals(rollout: Rollout) -> Rollout:

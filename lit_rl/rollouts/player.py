@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from lit_rl.errors import UsageError, naming, require
 from lit_rl.rewards.calling import Scores, function_of
 from lit_rl.rewards.verdicts import Verdicts, sum_given
-from lit_rl.rollouts.assembling import assemble
+from lit_rl.rollouts.assembling import assemble, entropy_of
 from lit_rl.rollouts.calls import Crew
 from lit_rl.rollouts.collector import Collector, Seed
 from lit_rl.rollouts.desk import Desk
@@ -66,11 +66,13 @@ class Player(Collector):
             desk.run([partial(lane, waiting)] * lanes)
             crew.check_stragglers()
             verdicts, parts = self._verdicts(episodes, keeps)
-        turns = [turn.sampled for episode in episodes for turn in episode.turns if turn.sampled]
+        by_episode = [[turn.sampled for turn in episode.turns if turn.sampled] for episode in episodes]
+        turns = [turn for own in by_episode for turn in own]
         states = [turn.hidden for turn in turns if turn.hidden is not None]
         log_probs = torch.cat([turn.log_probs for turn in turns]).to(rows.index.device)
         hidden = torch.cat(states) if len(states) == len(turns) else None
-        return assemble(episodes, verdicts, parts, rows.group_size, log_probs, hidden)
+        rollout = assemble(episodes, verdicts, parts, rows.group_size, log_probs, hidden)
+        return replace(rollout, extras=entropy_of(by_episode, log_probs.device))
 
     async def _episode(
         self, desk: Desk, number: int, episode: Episode, world: World, sampling: Sampling, seed: Seed

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_rl.sampling.constraints import Stops, draw, forbid_repeats, token_limits
 from lit_rl.sampling.settings import Sampling
-from lit_rl.types import Completions, Rows
+from lit_rl.types import ENTROPY, Completions, Rows
 
 # (logits [n, V], hidden [n, d], previous token [n]) -> the logits to sample from, before temperature.
 Guide = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -30,6 +30,7 @@ class Responses:
         seeds: Sequence[Sequence[int]],
         guide: Guide | None,
         states: bool,
+        entropy: bool = False,
     ) -> None:
         self.prompts, self.sampling, self.stops, self.guide, self.states = prompts, sampling, stops, guide, states
         self.limits = token_limits(prompts, sampling)
@@ -38,6 +39,7 @@ class Responses:
         self.noise = uniforms(seeds, self.limit + 1).to(self.limits.device)
         self.ids, self.log_probs = torch.zeros_like(self.noise, dtype=torch.long), torch.zeros_like(self.noise)
         self.hidden: Tensor | None = None
+        self.entropy = torch.zeros_like(self.noise[:, 0]) if entropy else None  # each row's sum
         self.lengths, self.previous = torch.zeros_like(self.limits), prompts.prompt_ids[:, -1].clone()
         self.finished = torch.zeros_like(self.limits, dtype=torch.bool)
         self.stop_ids = self.ids.new_tensor(stops.ids)
@@ -47,6 +49,8 @@ class Responses:
         self.limits[rows] = self.limits.new_tensor(limits)
         self.noise[rows] = uniforms(seeds, self.limit + 1).to(rows.device)
         self.lengths[rows], self.finished[rows] = 0, False
+        if self.entropy is not None:
+            self.entropy[rows] = 0
 
     def extend(self, rows: Tensor, hidden: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Choose a token for each of `rows` `[n]`. Returns the tokens, and which of the rows go on."""
@@ -65,6 +69,9 @@ class Responses:
 
         self.previous[rows], self.ids[rows, lengths] = tokens, tokens * live
         self.log_probs[rows, lengths] = torch.where(live, tempered.gather(1, tokens[:, None])[:, 0], 0)
+        if self.entropy is not None:
+            terms = tempered.exp().mul_(tempered).nan_to_num_()  # A token that cannot be drawn gives 0 · −inf.
+            self.entropy[rows] -= torch.where(live, terms.sum(1), 0)
         if self.states:
             self.hidden = hidden.new_zeros(*self.ids.shape, hidden.shape[1]) if self.hidden is None else self.hidden
             self.hidden[rows, lengths] = torch.where(live[:, None], hidden, 0)
@@ -85,4 +92,5 @@ class Responses:
             old_log_probs=self.log_probs,
             finished=self.finished,
             hidden=self.hidden,
+            extras={} if self.entropy is None else {ENTROPY: self.entropy / self.lengths.clamp(min=1)},
         ).trimmed()

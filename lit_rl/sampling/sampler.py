@@ -34,7 +34,9 @@ LEAST_PREFILL = 16
 class Samples(Protocol):
     """What the built-in sampler has in common with one that asks servers."""
 
-    def session(self, *, turns: bool = False, states: bool = True) -> AbstractContextManager[None]: ...
+    def session(
+        self, *, turns: bool = False, states: bool = True, entropy: bool = False
+    ) -> AbstractContextManager[None]: ...
     def sample(
         self, prompts: Rows, sampling: Sampling, seeds: Sequence[Sequence[int]], guide: Guide | None = None
     ) -> Completions: ...
@@ -45,6 +47,7 @@ class Samples(Protocol):
 class _Session:
     turns: bool
     states: bool
+    entropy: bool = False
     weights: PreparedWeights | None = None
     decoding: SlotDecoding | None = None
 
@@ -76,14 +79,15 @@ class Sampler:
         self._session: _Session | None = None
 
     @contextmanager
-    def session(self, *, turns: bool = False, states: bool = True) -> Iterator[None]:
+    def session(self, *, turns: bool = False, states: bool = True, entropy: bool = False) -> Iterator[None]:
         """A stretch in which the weights do not change, so that they are prepared only once.
 
         Args:
             turns: Keep the cache between calls, for rows that name their episode in `extras["episode"]`.
             states: Whether completions have their `hidden` states.
+            entropy: Whether their `extras` have each row's mean entropy, before top-k or any other restriction.
         """
-        outer, self._session = self._session, _Session(turns, states)
+        outer, self._session = self._session, _Session(turns, states, entropy)
         try:
             yield
         finally:
@@ -121,7 +125,8 @@ class Sampler:
         """For the turns of `size` episodes, which come and go while others decode. None if that cannot be done."""
         if sampling.num_beams > 1 or not takes_slots(self.policy):
             return None
-        return SlotStream(self, size, self._session is None or self._session.states)
+        session = self._session or _Session(turns=False, states=True)
+        return SlotStream(self, size, session.states, session.entropy)
 
     def shrink(self, rows: int) -> bool:
         """Halve whatever takes memory. Returns whether anything was left to give up."""
@@ -146,8 +151,8 @@ class Sampler:
         fixed = takes_slots(self.policy, self.policy.has_pictures(prompts.prompt_ids))
         in_slots = self._slot_decoding(size, tokens, session) if fixed else None
         session.weights = session.weights or PreparedWeights(self.policy, self.prepared_bytes)
-        responses, head = Responses(prompts, sampling, stops, seeds, guide, session.states), session.weights.head
-        at_once = max(1, LOGITS // self.policy.shortcuts.logits)
+        responses = Responses(prompts, sampling, stops, seeds, guide, session.states, session.entropy)
+        head, at_once = session.weights.head, max(1, LOGITS // self.policy.shortcuts.logits)
 
         def choose(rows: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
             with self.policy.autocast():

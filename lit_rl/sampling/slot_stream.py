@@ -52,9 +52,9 @@ class _Seat:
 class SlotStream(Stream):
     """It starts its turns again with less at once if the device runs out of memory, as `Sampler.sample` does."""
 
-    def __init__(self, sampler: Settings, episodes: int, states: bool) -> None:
+    def __init__(self, sampler: Settings, episodes: int, states: bool, entropy: bool = False) -> None:
         super().__init__()
-        self.sampler, self.episodes, self.states = sampler, episodes, states
+        self.sampler, self.episodes, self.states, self.entropy = sampler, episodes, states, entropy
         self._batch: _Batch | None = None
         self._installed: ExitStack | None = None
 
@@ -83,7 +83,7 @@ class SlotStream(Stream):
     def _advance(self) -> list[tuple[Ask, Sampled]]:
         if apart := self._outside_slots():
             return apart
-        batch = self._batch = self._batch or _Batch(self.sampler, self.episodes, self.states)
+        batch = self._batch = self._batch or _Batch(self.sampler, self.episodes, self.states, self.entropy)
         if self._installed is None:
             self._installed = ExitStack()
             self._installed.enter_context(batch.weights.installed())
@@ -125,8 +125,8 @@ class SlotStream(Stream):
 class _Batch:
     """The turns that are being decoded are in the first slots. Episodes that wait for their worlds are behind them."""
 
-    def __init__(self, sampler: Settings, episodes: int, states: bool) -> None:
-        self.policy, self.codec, self.states = sampler.policy, sampler.codec, states
+    def __init__(self, sampler: Settings, episodes: int, states: bool, entropy: bool) -> None:
+        self.policy, self.codec, self.states, self.entropy = sampler.policy, sampler.codec, states, entropy
         size, graphs = min(sampler.slots or episodes, episodes), bool(sampler.cuda_graphs) and replays(self.policy)
         self.decoding = SlotDecoding(self.policy, size, graphs, sampler.prefill_tokens or PREFILL_TOKENS)
         self.slots, self.seats = self.decoding.slots, [_Seat(number) for number in range(size)]
@@ -223,7 +223,8 @@ class _Batch:
                 blank = self._tensor([[0]] * len(self.seats))
                 limits = {"limits": blank[:, 0] + sampling.max_new_tokens}
                 rows, seeds = Rows(prompt_ids=blank, prompt_mask=blank == 0, extras=limits), [[0]] * len(blank)
-                self.responses.append(Responses(rows, sampling, Stops(sampling, self.codec), seeds, None, self.states))
+                stops = Stops(sampling, self.codec)
+                self.responses.append(Responses(rows, sampling, stops, seeds, None, self.states, self.entropy))
         for responses in self.responses:
             if asks := [ask for ask in chosen if ask.sampling == responses.sampling]:
                 numbers = self._tensor([chosen[ask].number for ask in asks])
@@ -257,11 +258,14 @@ class _Batch:
             if own := [seat for seat in seats if self._under(responses, seat)]:
                 rows, hidden = self._tensor([seat.number for seat in own]), responses.hidden
                 lists = (x[rows].tolist() for x in (responses.ids, responses.lengths, responses.finished))
-                for seat, ids, length, finished in zip(own, *lists, strict=True):
+                sums = [None] * len(own) if responses.entropy is None else responses.entropy[rows].tolist()
+                for seat, ids, length, finished, summed in zip(own, *lists, sums, strict=True):
                     assert seat.ask
                     log_probs = responses.log_probs[seat.number, :length].clone()
                     states = None if hidden is None else hidden[seat.number, :length].clone()
-                    done.append((seat.ask, Sampled(ids[:length], finished, log_probs, states)))
+                    done.append(
+                        (seat.ask, Sampled(ids[:length], finished, log_probs, states, summed and summed / length))
+                    )
         return done
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_rl.sampling.settings import Sampling
-from lit_rl.types import Completions, Prompts, padded
+from lit_rl.types import ENTROPY, Completions, Prompts, padded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,12 +33,13 @@ class Ask:
 
 @dataclass(frozen=True)
 class Sampled:
-    """A turn of t tokens, with `log_probs` `[t]` and perhaps `hidden` `[t, d]`, as in `Completions`."""
+    """A turn of t tokens, with `log_probs` `[t]`, and perhaps `hidden` `[t, d]` and the tokens' mean `entropy`."""
 
     ids: list[int]
     finished: bool
     log_probs: Tensor
     hidden: Tensor | None = None
+    entropy: float | None = None
 
 
 class Stream:
@@ -106,7 +107,8 @@ def turns_of(asks: Sequence[Ask], done: Completions) -> list[tuple[Ask, Sampled]
     sizes = done.mask.sum(1).tolist()
     states = [None] * len(asks) if done.hidden is None else done.hidden[done.mask].split(sizes)
     tokens = (row.tolist() for row in done.completion_ids[done.mask].cpu().split(sizes))
-    turns = map(Sampled, tokens, done.finished.tolist(), done.old_log_probs[done.mask].split(sizes), states)
+    entropies = done.extras[ENTROPY].tolist() if ENTROPY in done.extras else [None] * len(asks)
+    turns = map(Sampled, tokens, done.finished.tolist(), done.old_log_probs[done.mask].split(sizes), states, entropies)
     return list(zip(asks, turns, strict=True))
 
 

@@ -15,7 +15,7 @@ from lightning import Trainer
 from torch import Tensor
 
 from lit_rl.training.updates import PLACE, Update
-from lit_rl.types import FIRST_PICTURE_ID, Rollout
+from lit_rl.types import ENTROPY, FIRST_PICTURE_ID, Rollout
 
 
 def without_idle_rows(
@@ -66,5 +66,6 @@ def _share_of(rank: int, ranks: int, rows: Rollout) -> Rollout | None:
 
 
 def mean_entropy(rollout: Rollout) -> float:
-    """Nats per action, of all rows and with no pass. It is estimated from the log-probs of the sampled tokens."""
-    return float(-rollout.old_log_probs[rollout.mask].sum()) / max(rollout.actions, 1)
+    """Nats per action of all rows, from the sampler. If a `sample` hook gave none, its tokens' −log p stands in."""
+    each = rollout.extras[ENTROPY][:, None] if ENTROPY in rollout.extras else -rollout.old_log_probs
+    return float(torch.where(rollout.mask, each, 0).sum()) / max(rollout.actions, 1)

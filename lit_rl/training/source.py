@@ -84,9 +84,11 @@ class RolloutSource:
         first = attempt(0)
         return without_flat_groups(first, map(attempt, range(1, tries + 1)), self.owner.group_size) if tries else first
 
-    def for_training(self, prompts: Prompts, states: bool) -> Rollout:
-        """A group of scored episodes for each prompt. `states` keeps the hidden states that they were sampled from."""
-        return self.play(prompts, self.owner.sampling, self.owner.group_size, self._next_seed(), states)
+    def for_training(self, prompts: Prompts, states: bool, entropy: bool = False) -> Rollout:
+        """A group of scored episodes for each prompt, with their hidden `states` and their `entropy` if asked."""
+        return self.play(
+            prompts, self.owner.sampling, self.owner.group_size, self._next_seed(), states, entropy=entropy
+        )
 
     def for_evaluation(self, prompts: Prompts, states: bool = False) -> Rollout:
         owner = self.owner
@@ -94,10 +96,17 @@ class RolloutSource:
         return without_partial_totals(rollout)
 
     def play(
-        self, prompts: Prompts, sampling: Sampling, count: int, seed: Seed, states: bool = False, scored: bool = True
+        self,
+        prompts: Prompts,
+        sampling: Sampling,
+        count: int,
+        seed: Seed,
+        states: bool = False,
+        scored: bool = True,
+        entropy: bool = False,
     ) -> Rollout:
         collector = self.collector(self.owner.clock, self.owner.global_step, scored)
-        with self.sampler.session(turns=self.rules.interactive, states=states):
+        with self.sampler.session(turns=self.rules.interactive, states=states, entropy=entropy):
             return collector.collect(prompts, sampling, count, seed)
 
     def collector(self, clock: Clock, step: int, scored: bool = True) -> Collector:

@@ -11,9 +11,15 @@ from lit_rl.datamodules import TextDataModule
 from lit_rl.runs import stacks
 from tests import tiny, tiny_vision
 
+
+def only_with_pictures(completions, images):
+    return [score * bool(own) for score, own in zip(tiny.vowels(completions), images, strict=True)]
+
+
 WORLD, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
 CASES = {
     "GRPO": ("idefics3", {"group_size": 2, "lora": {"r": 2}}),
+    "RLOO": ("llava", {"group_size": 2, "kl_coef": 0, "reward": only_with_pictures}),  # They move to the first rank.
     "KTO": ("gemma3", {}),  # Its baseline joins the rows of all ranks.
     "RewardModel": ("llava", {}),
     "SFT": ("qwen3_vl", {"vision": "trained"}),

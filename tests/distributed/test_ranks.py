@@ -11,9 +11,10 @@ import lit_rl
 from benchmarks import sharding
 from lit_rl.runs.folder import read_metrics, read_rows
 from tests import tiny
-from tests.distributed import launching
+from tests.distributed import launching, skipping
 from tests.distributed.worker import CASES
 from tests.engines.on_ranks import shared_servers
+from tests.training.test_skipping import Off, unskipped
 
 pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.timeout(2400)]
 PARALLEL = ["ddp", "fsdp2"]
@@ -146,6 +147,19 @@ def test_ranks_that_share_servers_agree_with_one_and_all_stop_when_a_server_fail
     assert seen["engine"]["gaps"] == pytest.approx(served_alone["gaps"], abs=1e-4)
     assert seen["engine"]["lags"] == [0, 1, 2, 2]
     assert "HTTP 500" in seen["engine"]["ending"] and "Step 4 is saved" in seen["engine"]["ending"]
+
+
+@pytest.mark.parametrize("strategy", PARALLEL)
+def test_ranks_share_what_skipping_leaves_and_agree_with_one_that_skips_nothing(runs, strategy):
+    plain = skipping.runs(partial(tiny.trainer, accelerator="cpu"), 1, unskipped(Off))
+    ranks = [torch.load(runs / f"faults{rank}.pt")[strategy]["skipping"] for rank in (0, 1)]
+    for once, often in ranks:
+        assert_close(once[:2], plain[0][:2], atol=3e-5, rtol=1e-3)
+        assert_close(often[0], plain[1][0], atol=3e-5, rtol=1e-3)
+        assert often[1]["grad_norm"] == pytest.approx(plain[1][1]["grad_norm"], rel=1e-3)
+    # The last step keeps one row. A sharded rank that has none makes the same pass, with a weight of 0.
+    sizes = [[9, 9, 19, 19, 7], [13, 13, 14, 14, *[7] * (strategy == "fsdp2")]]
+    assert [once[2] for once, _ in ranks] == sizes
 
 
 def test_evaluation_counts_every_row_once(seen):

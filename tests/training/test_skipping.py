@@ -1,6 +1,7 @@
 """Rows whose advantages are all 0 take no pass, and a run ends as if they had taken one."""
 
 import functools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,8 @@ from lit_rl.training.skipping import without_idle_rows
 from lit_rl.training.updates import PLACE, Update
 from lit_rl.types import Rollout, padded
 from tests import tiny, tiny_vision
+from tests.rollouts import games
+from tests.rollouts.agents import scripted
 
 PROMPTS = ["a", "the cat", "so", "one two"]
 FIXED = Sampling(5, min_new_tokens=5, temperature=0.7)
@@ -23,6 +26,15 @@ FIXED = Sampling(5, min_new_tokens=5, temperature=0.7)
 def with_a_space(prompts, completions):
     """The groups of the other prompts are flat."""
     return [sum(map(ord, text)) ** 0.5 * (" " in prompt) for prompt, text in zip(prompts, completions, strict=True)]
+
+
+class Off(GRPO):
+    """Its sampler differs from the policy, so the sampler's log-probs cannot pass for anchors."""
+
+    def sample(self, *args):
+        found = super().sample(*args)
+        found.old_log_probs = found.old_log_probs - 0.25 * found.mask
+        return found
 
 
 def unskipped(cls):
@@ -63,7 +75,7 @@ def test_flat_groups_take_no_pass_and_change_nothing(name, settings):
     ours, plain = both(getattr(lit_rl, name), **settings)
     size = 7 + 5 + (name == "RLOO")
     assert ours.trained == [size] * 6 and len(plain.trained) == 12
-    assert_same(ours, plain)
+    assert_same(ours, plain, "entropy")
     assert ours.history["grad_norm"][0] > 0.1
 
 
@@ -82,18 +94,15 @@ def test_later_updates_neither_anchor_nor_train_flat_groups():
 
 
 def test_the_gap_and_the_movement_are_means_over_the_rows_that_took_a_pass():
-    class Off(GRPO):
-        def sample(self, *args):
-            found = super().sample(*args)
-            found.old_log_probs = found.old_log_probs - 0.25 * found.mask
-            return found
-
+    class Moving(Off):
         @zero_without_advantage
         def loss(self, batch):
             self.moved = (batch.ratio - 1 - batch.ratio.log())[batch.mask].mean().item()
             return super().loss(batch)
 
-    ours = run(tiny.module(Off, kl_coef=0, group_size=3, reward=with_a_space, sampling=FIXED, update_epochs=2, lr=1e-2))
+    ours = run(
+        tiny.module(Moving, kl_coef=0, group_size=3, reward=with_a_space, sampling=FIXED, update_epochs=2, lr=1e-2)
+    )
     assert len(ours.trained) == 12
     assert ours.history["sampler_gap"] == pytest.approx([0.25], abs=1e-5)
     assert ours.history["update_kl"] == pytest.approx([ours.module.moved], rel=1e-3)
@@ -115,6 +124,7 @@ def test_an_update_of_flat_groups_still_steps_the_optimiser(scaled):
     ours, plain = made(WithSpare), made(unskipped(WithSpare))
     assert ours.trained[6:] == [min(plain.trained[6:])]
     assert ours.history["updates"] == [1, 1] and ours.history["grad_norm"][1] == 0
+    assert ours.history["entropy"] == pytest.approx(plain.history["entropy"], rel=1e-4)
     assert ours.module.spare.tolist() == [1, 1]  # It has no gradient, so it does not decay.
     assert_close(tiny.weights(ours.module), tiny.weights(plain.module), atol=1e-4 if scaled else 1e-6, rtol=0)
 
@@ -134,6 +144,44 @@ def test_a_vision_part_that_only_flat_groups_reach_still_gets_its_zero_gradient(
     ours, plain = made(GRPO), made(unskipped(GRPO))
     assert (len(ours.trained), len(plain.trained)) == (3, 4)
     assert_same(ours, plain)
+
+
+class Unpaid(games.Ragged):
+    def step(self, reply):
+        return replace(super().step(reply), reward=0.0)
+
+
+def talking(endpoint):
+    for text in ("hi", "so"):
+        scripted.chat(endpoint)(messages=[scripted.user(text)])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sampling": Sampling(5, temperature=0.7, top_k=3, stop=list(range(4, 14)))},
+        games.EPISODES | {"environment": Unpaid},
+        {"max_lag": 1},
+        {"agent": talking},
+    ],
+    ids=["restricted", "episodes", "lag", "agent"],
+)
+def test_the_entropy_is_that_of_all_rows(settings):
+    def reward(completions):
+        return [float(i == 0) for i in range(len(completions))]
+
+    ours, plain = both(rows=PROMPTS[:2], options={"steps": 2}, **{"family": "llama", "reward": reward} | settings)
+    assert len(ours.trained) < len(plain.trained)
+    assert_same(ours, plain, "entropy")
+
+
+def test_a_sampler_that_gives_no_entropy_has_it_estimated():
+    class Own(GRPO):
+        def sample(self, *args):
+            return replace(super().sample(*args), extras={})
+
+    history = run(tiny.module(Own, kl_coef=0, group_size=3, reward=with_a_space, sampling=FIXED)).history
+    assert history["entropy"] == pytest.approx(history["nll"])
 
 
 def passing_on(name, declare=lambda method: method):

@@ -9,6 +9,7 @@ from typing import Any
 from lit_rl.rollouts.agents.exchanges import Call
 from lit_rl.rollouts.episodes import Episode, Turn, identity
 from lit_rl.rollouts.observations import Outcome
+from lit_rl.sampling.turn_stream import Sampled
 from lit_rl.terminal import as_text
 from lit_rl.text.media import pictures_in
 from lit_rl.text.messages import Message
@@ -24,6 +25,7 @@ class AgentEpisode(Episode):
         openings: What each of them began with.
         sequence_of: For each of `ids`, the sequence that it belongs to.
         log_probs: Of the actions.
+        sampled: The sampler's answer to each call.
         error: What the agent did wrong, if anything.
         arrived: How many requests have gone to the sampler, of which some may be `under_way`.
     """
@@ -33,6 +35,7 @@ class AgentEpisode(Episode):
     openings: list[Opening] = field(default_factory=list)
     sequence_of: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    sampled: list[Sampled] = field(default_factory=list)
     error: str | None = None
     arrived: int = 0
     under_way: int = 0

@@ -15,7 +15,7 @@ from lit_rl.rollouts.agents.episodes import AgentEpisode
 from lit_rl.rollouts.agents.exchanges import Call, answered, prepare
 from lit_rl.rollouts.agents.requests import ChatRequest, Refusal
 from lit_rl.rollouts.agents.running import run_agent
-from lit_rl.rollouts.assembling import assemble
+from lit_rl.rollouts.assembling import assemble, entropy_of
 from lit_rl.rollouts.calls import Crew, calls_at_once
 from lit_rl.rollouts.collector import Seed
 from lit_rl.rollouts.desk import Desk
@@ -62,7 +62,8 @@ class AgentPlayer(Player):
         log_probs = torch.tensor([x for episode in own for x in episode.log_probs], device=rows.index.device)
         rollout = assemble(played, verdicts, parts, rows.group_size, log_probs, None)
         sequence = padded([episode.sequence_of for episode in own])[0].to(log_probs.device)
-        return replace(rollout, sequence=sequence, openings=[episode.openings for episode in own])
+        extras = entropy_of([episode.sampled for episode in own], log_probs.device)
+        return replace(rollout, extras=extras, sequence=sequence, openings=[episode.openings for episode in own])
 
     async def _run(
         self, server: Server, desk: Desk, number: int, episode: AgentEpisode, sampling: Sampling, seed: Seed
@@ -78,6 +79,7 @@ class AgentPlayer(Player):
                 sampled = await desk.turn(Ask(number, episode.prompt_ids, 1, sampling, seed))
                 opening = Opening(episode.prompt, episode.columns, len(episode.prompt_ids))
                 episode.lay_out(opening, episode.prompt_ids, sampled.ids, sampled.log_probs.tolist())
+                episode.sampled.append(sampled)
 
         await server.run(end())
 
@@ -107,6 +109,7 @@ class AgentPlayer(Player):
             raise Refusal("This key's episode is over.", "invalid_api_key", status=401)
         call = answered(self.codec, sampling, asked, count, sampled.ids, sampled.log_probs.tolist(), sampled.finished)
         episode.add(call)
+        episode.sampled.append(sampled)
         return call
 
     def _limit(self, episode: AgentEpisode, prompt_ids: list[int], request: ChatRequest, sampling: Sampling) -> int:
