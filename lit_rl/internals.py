@@ -5,9 +5,11 @@ Lightning at the minor version that was tested. The names of PyTorch and transfo
 that is only set does no harm once nothing reads it, and the others say below what happens without them.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import wraps
 from typing import Any
 
 import torch
@@ -56,6 +58,34 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = {"": before}
+
+
+CONVOLUTION, DELTA_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+
+
+def diverted(file: str, name: str, keyword: str, method: Callable[..., Any]) -> bool:
+    """Whether a family's file has this function. From now on a call of it that has the `keyword` goes to `method`.
+
+    That gets the keyword's value, the function and the other arguments. No other call changes. If these names go, the
+    trial of packing fails for hybrid models, and they do without it.
+    """
+    names = vars(sys.modules[file]) if file in sys.modules else {}
+    if (usual := names.get(name)) is None or hasattr(usual, keyword):
+        return usual is not None
+
+    @wraps(usual, updated=())
+    def either(*args: Any, **kwargs: Any) -> Any:
+        given = kwargs.pop(keyword, None)
+        return usual(*args, **kwargs) if given is None else method(given, usual, *args, **kwargs)
+
+    vars(either)[keyword], names[name] = True, either
+    return True
+
+
+def has_recurrent_state(cache_layer: Any) -> bool:
+    """Whether a hybrid's layer keeps more than a convolution's last inputs. Without this name it is taken to."""
+    states = getattr(cache_layer, "recurrent_states", True)
+    return any(state is not None for state in states.values()) if isinstance(states, dict) else states is not None
 
 
 def fp32_patterns(model: Any, dtype: torch.dtype) -> list[str]:

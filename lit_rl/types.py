@@ -18,6 +18,7 @@ from lit_rl.text.example import Example, Prompt
 from lit_rl.text.media import FIRST_PICTURE_ID as FIRST_PICTURE_ID
 
 if TYPE_CHECKING:
+    from lit_rl.models.trunk import Turn
     from lit_rl.text.pictures import Picture
 
 __all__ = ["Batch", "Example", "MicroBatch", "OnlineBatch", "Prompts", "Rollout", "Rows", "ScoredBatch", "Sequences"]
@@ -50,12 +51,14 @@ def pictures_of(*ids: Tensor) -> "list[tuple[Picture, ...]] | None":
 class Rows:
     """A record whose tensors and lists hold one entry per row.
 
-    Fields named `prompt_*` are padded on the left, and other matrices on the right. Adjacent rows with
-    the same prompt share its computation. `group_size` adjacent rows belong together: the samples of one
+    Fields named `prompt_*` are padded on the left, and other matrices on the right. Rows that begin alike
+    share that computation. `group_size` adjacent rows belong together: the samples of one
     prompt, or the two sides of a pair.
 
     An id of at least `FIRST_PICTURE_ID` is one token of a picture. `pictures` keeps each row's pictures alive, so
     that those ids can be looked up, and is None where no row has any.
+
+    A micro-batch has a `turn` where it shares a long beginning with those before or after it.
     """
 
     prompt_ids: Tensor
@@ -63,6 +66,7 @@ class Rows:
     group_size: int = 1
     extras: dict[str, Tensor] = field(default_factory=dict)
     pictures: "list[tuple[Picture, ...]] | None" = None
+    turn: "Turn | None" = None
 
     def __len__(self) -> int:
         return len(self.prompt_ids)

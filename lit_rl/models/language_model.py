@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rl.errors import require
 from lit_rl.internals import emptied
+from lit_rl.models.hybrids import KEYWORD, Mixing, divert
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left, layer_stacks
 from lit_rl.models.packing import Packing
@@ -99,13 +101,18 @@ class LanguageModel(Network):
             return over_whole_rows(self, lambda **x: self.run(**x, use_cache=False)[0], inputs)[actions[:, 1:]]
         return self.run(**inputs, use_cache=False)[0][actions[:, 1:]]
 
+    @cached_property
+    def mixers(self) -> set[str]:
+        """The functions other than attention by which its layers mix tokens, as far as packing knows them."""
+        return divert(self.core)
+
     def packed_rows(self, rows: Sequences) -> Tensor:
-        """All rows as one, without padding and with each distinct prompt once."""
-        packing = Packing(rows)
-        shown = self.shown(*packing.whole_rows()) if self.sight else None
-        pictures = packing.show(shown) if shown else {}
+        """All rows as one, without padding and with each distinct beginning once."""
+        packing = Packing(rows, self)
+        shown = self.shown(packing.tree.paths, packing.tree.paths >= 0)
+        extra = (packing.show(shown) if shown else {}) | ({KEYWORD: Mixing(packing)} if self.mixers else {})
         with packing.applied(self.text_config) as inputs:
-            hidden, _ = self.run(**inputs | pictures, use_cache=False)
+            hidden, _ = self.run(**inputs | extra, use_cache=False)
         return hidden.squeeze(0).index_select(0, packing.before_actions)
 
     def shown(self, ids: Tensor, mask: Tensor) -> "Shown | None":

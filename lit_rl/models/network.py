@@ -19,7 +19,7 @@ from lit_rl.models.kernels import use_fast_kernels
 from lit_rl.models.load import Loaded
 from lit_rl.models.precision import exempt_from_autocast, set_precision
 from lit_rl.models.towers import tower_layers, tower_weights
-from lit_rl.types import FIRST_PICTURE_ID
+from lit_rl.types import FIRST_PICTURE_ID, Rows
 
 if TYPE_CHECKING:  # A model that only reads text imports neither.
     from lit_rl.models.sight import Sight
@@ -88,6 +88,10 @@ class Network(nn.Module):
     @property
     def packs(self) -> bool:
         """Whether a pass skips padding, so that nothing is gained by dividing a batch by length."""
+        return False
+
+    def holds_trunks(self, rows: Rows) -> bool:
+        """Whether a beginning of these rows that one pass has computed can serve the next."""
         return False
 
     @property

@@ -1,4 +1,4 @@
-"""A whole batch as one row of tokens, without padding and with each distinct prompt once.
+"""A whole batch as one row of tokens: its prefix tree, without padding.
 
 Everything in a transformer layer but attention works token by token, so it never sees the difference. Attention
 gathers each sequence's own tokens from the row. A sequence that attends to all of itself needs no mask, so memory
@@ -7,7 +7,7 @@ grows with the tokens and not with their square. There is no cache, so a layer c
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lit_rl.internals import attention_of, using_attention
-from lit_rl.models.network import align_left
+from lit_rl.models.tree import Tree, fed_ids
 from lit_rl.types import Sequences
 
 if TYPE_CHECKING:  # A run on text does not import it.
@@ -44,45 +44,35 @@ class Piece(NamedTuple):
 
 
 class Packing:
-    """Where each token of `rows` stands in the packed row. It is worked out on the host, so nothing later waits."""
+    """Where each token of `rows` stands in the packed row. It is worked out on the host, so nothing later waits.
 
-    def __init__(self, rows: Sequences) -> None:
-        self.device = rows.mask.device
-        names = ("prompt_ids", "prompt_mask", "completion_ids", "mask")
-        rows = Sequences(**{name: getattr(rows, name).cpu() for name in names})
-        prompts, real, owner = rows.distinct_prompts()
-        fed = rows.present[:, 1:]  # A row's last action predicts nothing.
-        ids = torch.cat([prompts[real], rows.completion_ids[:, :-1][fed]])
-        numbers = real.flatten().cumsum(0).view_as(real) - 1, fed.flatten().cumsum(0).view_as(fed) - 1 + real.sum()
-        # `places[i, p]` is where position p of sequence i stands.
-        self.places, used = align_left(torch.cat([numbers[0][owner], numbers[1]], 1), torch.cat([real[owner], fed], 1))
-        self.lengths, prompt_lengths = used.sum(1), real.sum(1)[owner]
-        # How many of a sequence's first positions the one before it has already computed.
-        self.borrowed = prompt_lengths * (owner.diff(prepend=owner[:1] - 1) == 0)
-        positions = torch.empty_like(ids).index_put((self.places[used],), used.nonzero()[:, 1])
-        row, column = rows.mask.nonzero(as_tuple=True)
-        before_actions = self.places[row, prompt_lengths[row] - 1 + column]
-        # Which sequence each token belongs to, or -1 in a prompt.
-        sequences = F.pad(fed.nonzero()[:, 0], (int(real.sum()), 0), value=-1)
-        self.ids, self.positions, self.sequences = map(self.send, (ids, positions, sequences))
-        self.before_actions = self.send(before_actions)
+    If the `network` that makes the pass is given, it takes its turn with the rows' trunk. The row then lacks the first
+    `skipped` places of the tree, where an earlier pass has computed those.
+    """
+
+    def __init__(self, rows: Sequences, network: Hashable = None) -> None:
+        self.device, self.tree = rows.mask.device, Tree(fed_ids(rows))
+        tree, (row, column) = self.tree, rows.mask.cpu().nonzero(as_tuple=True)
+        before_actions = tree.places[tree.path_of[row], rows.prompt_mask.sum(1).cpu()[row] - 1 + column]
+        self.carrier = None
+        if network and (turn := rows.turn) and tree.begins_with(trunk := turn.trunk.ids):
+            is_inside = len(trunk) < tree.lengths.min() and (before_actions >= len(trunk)).all()
+            self.carrier = turn.take(network) if is_inside else None
+        self.skipped = self.carrier.length if self.carrier and self.carrier.given else 0
+        self.borrowed = tree.shared.clamp(min=self.skipped)  # how many of a path's first tokens are computed before it
+        self.ids, self.positions, self.ends = map(self.send, (tree.ids[self.skipped :], tree.origins[:, 1], tree.ends))
+        self.before_actions = self.send(before_actions - self.skipped)
         self.usual = "sdpa"  # the attention that the model was loaded with
-        self._host_ids, self._used = ids, used
-        # The sequence, start and end of each run of picture tokens, and the layers in which it attends both ways.
+        # The path, start and end of each run of picture tokens, and the layers in which it attends both ways.
         self.runs: list[tuple[int, int, int]] = []
         self.both_ways: set[bool] = set()
 
-    def whole_rows(self) -> tuple[Tensor, Tensor]:
-        """Each sequence's ids and their mask."""
-        return self._host_ids[self.places * self._used], self._used
-
     def show(self, shown: "Shown") -> dict[str, Any]:
-        """Take in the pictures of the `whole_rows`, and return the inputs that they change."""
+        """Take in the pictures of the tree's paths, and return the inputs that they change."""
         borrowed, self.both_ways = self.borrowed.tolist(), shown.both_ways
-        self.runs = [(row, start, end) for row, start, end in shown.runs() if start >= borrowed[row]]
-        origins = self._host_ids.new_empty(len(self._host_ids), 2)
-        origins[self.places[self._used]] = self._used.nonzero()  # Any of the rows that share a prompt will do.
-        return shown[origins[None, :, 0], origins[None, :, 1]].inputs(self.positions, own_masks=False)
+        self.runs = [(path, start, end) for path, start, end in shown.runs() if start >= borrowed[path]]
+        path, position = self.tree.origins[None, self.skipped :].unbind(2)
+        return shown[path, position].inputs(self.positions[self.skipped :], own_masks=False)
 
     def send(self, x: Tensor) -> Tensor:
         return x.to(self.device, non_blocking=True)
@@ -94,15 +84,15 @@ class Packing:
         try:
             with using_attention(config, NAME):
                 # Without a mask, transformers would search the positions for packed rows of its own kind.
-                mask = torch.ones_like(self.ids)
-                yield {"input_ids": self.ids[None], "position_ids": self.positions[None], "attention_mask": mask[None]}
+                ids, positions = self.ids[None], self.positions[None, self.skipped :]
+                yield {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
         finally:
             _current.reset(token)
 
     def pieces(self, window: int | None) -> list[Piece]:
         """Together their outputs are every token once. None has more queries than a sliding `window` is wide."""
-        pieces: list[Piece] = []
-        for places, borrowed, length in zip(self.places, self.borrowed.tolist(), self.lengths.tolist(), strict=True):
+        tree, pieces = self.tree, list[Piece]()
+        for places, borrowed, length in zip(tree.places, self.borrowed.tolist(), tree.lengths.tolist(), strict=True):
             reach = window or length
             for start in range(borrowed, length, reach):
                 end = min(start + reach, length)
@@ -110,8 +100,8 @@ class Packing:
                 if end <= reach and start <= new:
                     # Asking again for a short prompt's outputs costs less than the mask that leaves them out.
                     pieces.append(Piece(seen, end, new))
-                elif start == borrowed and _has_room(last := pieces[-1], seen[:-new]):
-                    pieces[-1] = Piece(torch.cat([last.places, seen[-new:]]), last.queries + new, last.queries + new)
+                elif start == borrowed and pieces and _has_room(last := pieces[-1], len(seen) - new):
+                    pieces[-1] = Piece(torch.cat([last.places, seen]).unique(), last.queries + new, last.queries + new)
                 else:
                     pieces.append(Piece(seen, new, new))
         return pieces
@@ -119,14 +109,19 @@ class Packing:
     def picture_pieces(self, window: int | None) -> list[Piece]:
         """One for each run of picture tokens, if it attends both ways in this kind of layer."""
         return [
-            Piece(self.places[row, max(start - window + 1, 0) if window else 0 : end], end - start, end - start)
-            for row, start, end in (self.runs if bool(window) in self.both_ways else ())
+            Piece(self.tree.places[path, max(start - window + 1, 0) if window else 0 : end], end - start, end - start)
+            for path, start, end in (self.runs if bool(window) in self.both_ways else ())
         ]
 
 
-def _has_room(piece: Piece, prompt: Tensor) -> bool:
-    """Short replies join a piece on the same long prompt, so that it is not copied for each of them."""
-    return 2 * piece.queries < len(prompt) and torch.equal(piece.places[: -piece.queries], prompt)
+def _has_room(piece: Piece, past: int) -> bool:
+    """Short branches join a piece with much the same long past, so that it is not copied for each of them."""
+    return piece.queries == piece.outputs < past / 2 and piece.queries < len(piece.places) < 2 * past
+
+
+def size_class(tokens: int) -> int:
+    """Lengths of one class are padded to each other, and take one call together."""
+    return ((tokens - 1) // SHORTEST_BLOCK).bit_length()
 
 
 class Block:
@@ -151,10 +146,10 @@ class Block:
     def mask(self, dtype: torch.dtype) -> Tensor | None:
         """`[pieces, 1, height, width]`, to be added to the scores. All layers share it."""
         if self.masked and dtype not in self._masks:
-            position, sequence = self._packing.positions, self._packing.sequences
+            position, ends = self._packing.positions, self._packing.ends
             query, key = self.queries[:, None, :, None], self.keys[:, None, None]
-            seen = self._real[:, None, None] & ((position[key] <= position[query]) | (not self.causal))
-            seen &= (sequence[key] < 0) | (sequence[key] == sequence[query])
+            is_ancestor = (key <= query) & (query < ends[key])
+            seen = self._real[:, None, None] & (is_ancestor | (not self.causal))
             if self._window:
                 seen &= position[key] > position[query] - self._window
             self._masks[dtype] = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
@@ -172,18 +167,19 @@ class Layout:
         pictures = packing.picture_pieces(local_size)
         for causal, pieces in ((True, packing.pieces(local_size)), (False, pictures)):
             for piece in pieces:
-                sizes = (((size - 1) // SHORTEST_BLOCK).bit_length() for size in (piece.queries, len(piece.places)))
+                sizes = map(size_class, (piece.queries, len(piece.places)))
                 alike[causal, piece.queries == len(piece.places), *sizes].append(piece)
         self.blocks = [Block(packing, pieces, local_size, bool(kind[0])) for kind, pieces in alike.items()]
         if pictures:  # Their own pieces replace what the causal ones compute, so that those need no mask.
             again = torch.cat([piece.places[-piece.queries :] for piece in pictures])
             for block in (block for block in self.blocks if block.causal):
                 block.outputs[torch.isin(block.outputs, again)] = -1
-        self.queries = torch.cat([block.queries.flatten() for block in self.blocks])
+        # Any query will do for a skipped token, whose result is thrown away.
+        self.queries = (torch.cat([block.queries.flatten() for block in self.blocks]) - packing.skipped).clamp(min=0)
         self.keys = torch.cat([block.keys.flatten() for block in self.blocks])
         outputs = torch.cat([block.outputs.flatten() for block in self.blocks])
         self.order = packing.send(outputs.argsort()[-len(packing.ids) :])
-        self.usual = packing.usual
+        self.usual, self.carrier = packing.usual, packing.carrier
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Layout":
         """Gemma 4 cuts its masks to the positions that need logits, which here are all of them."""
@@ -205,6 +201,8 @@ def _attend(
     heights, widths = ([getattr(block, side).numel() for block in layout.blocks] for side in ("queries", "keys"))
     # One gather for all blocks, since the gradient of each gather is as large as the whole row.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
+    if layout.carrier:
+        key, value = layout.carrier.joined((module, "keys"), key), layout.carrier.joined((module, "values"), value)
     queries = query.index_select(0, layout.queries).split(heights)
     keys, values = (x.index_select(0, layout.keys).split(widths) for x in (key, value))
     outputs = []

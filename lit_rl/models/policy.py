@@ -1,8 +1,10 @@
 """A language model as two steps: sequences to hidden states, and a head from those to logits."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from lit_rl.errors import require
@@ -17,7 +19,8 @@ from lit_rl.models.sharing import sharing_copy
 from lit_rl.models.splitting import one_sequence_per_row
 from lit_rl.models.towers import placeholders
 from lit_rl.models.trials import fault
-from lit_rl.types import Completions, Sequences
+from lit_rl.models.trunk import Trunk, Turn
+from lit_rl.types import Completions, Rows, Sequences
 
 
 class Policy(LanguageModel):
@@ -86,6 +89,8 @@ class Policy(LanguageModel):
             f"The output head of {type(self.core).__name__} cannot run without its layers. Use strategy='ddp'.",
         )
         self.try_pictures()
+        if self.packs:
+            self._holds_trunks()
 
     def try_pictures(self) -> bool:
         """Make the trials with pictures now, on a model that sees. A lone rank or a second thread could not."""
@@ -140,17 +145,33 @@ class Policy(LanguageModel):
         """`[M, d]`: the input of the output head, at the position before each action."""
         if rows.sequence is not None and rows.sequence.any():
             apart, places = one_sequence_per_row(rows)
-            return self.forward(apart)[places]
+            return self.forward(replace(apart, turn=rows.turn))[places]
         if self.has_encoder:
             return self.encoded_rows(rows)
+        if not self._packs(rows):
+            return self.separate_rows(rows)
+        return self.packed_rows(rows if rows.turn is None or self._holds_trunks() else replace(rows, turn=None))
+
+    def holds_trunks(self, rows: Rows) -> bool:
+        return isinstance(rows, Sequences) and self.packs and self._packs(rows) and self._holds_trunks()
+
+    def _packs(self, rows: Sequences) -> bool:
         # Past the switch, a prompt may be read in one way for each of its replies.
         short = self.rope_switch is None or rows.prompt_ids.shape[1] + rows.mask.shape[1] - 1 <= self.rope_switch
         packs = short and self.shortcuts.packed_rows
-        if packs and self.has_pictures(rows.prompt_ids, rows.completion_ids):
-            packs = self._packs_pictures()
-        return self.packed_rows(rows) if packs else self.separate_rows(rows)
+        return packs and (not self.has_pictures(rows.prompt_ids, rows.completion_ids) or self._packs_pictures())
 
     def _packs_pictures(self) -> bool:
-        # Packing is tried with the attention that the model was loaded with, which a trial may replace.
-        packed = using_attention(self.text_config, attention_of(self.text_config))(self.packed_rows)
-        return self.passes_with_pictures("packing", packed)
+        return self.passes_with_pictures("packing", self._as_loaded(self.packed_rows))
+
+    def _holds_trunks(self) -> bool:
+        def row_by_row(rows: Sequences) -> Tensor:
+            trunk = Trunk(rows.prompt_ids[0, :-1].cpu())
+            turns = Turn(trunk, is_last=False), Turn(trunk, is_last=True), None
+            return torch.cat([self.packed_rows(replace(x, turn=t)) for x, t in zip(rows.split(1), turns, strict=True)])
+
+        return self.passes("holding a long prompt between passes", self._as_loaded(row_by_row))
+
+    def _as_loaded(self, fast: Callable[[Sequences], Tensor]) -> Callable[[Sequences], Tensor]:
+        """Packing is tried with the attention that the model was loaded with, which a trial may replace."""
+        return using_attention(self.text_config, attention_of(self.text_config))(fast)

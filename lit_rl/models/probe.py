@@ -3,13 +3,13 @@
 So a family that is new to transformers gets the fast paths that it passes, and the plain ones otherwise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_rl.internals import attention_of, using_attention
+from lit_rl.internals import CONVOLUTION, DELTA_RULE, attention_of, has_recurrent_state, using_attention
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.trials import exact_arithmetic, fault
 from lit_rl.types import Sequences, padded
@@ -48,14 +48,16 @@ def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
 
     decoded = _decoded_with_encoder if model.has_encoder else _decoded
     uncached = fault(model, lambda: decoded(model, rows), lambda: plain)
-    recurrent = unpacked = None
+    only_keys, unpacked = False, None
     if not model.has_encoder:
-        recurrent = uncached or _recurrence(model, rows)
-        unpacked = recurrent or (None if model.takes_positions else "it takes no position_ids")
+        others = [] if uncached else _other_states(model, rows)
+        only_keys = not (uncached or others)
+        unpacked = uncached or _unknown(model, others)
+        unpacked = unpacked or (None if model.takes_positions else "it takes no position_ids")
         # Packing is tried with the attention that the model was loaded with, which a trial may replace.
         packed = using_attention(model.text_config, attention_of(model.text_config))(model.packed_rows)
         unpacked = unpacked or fault(model, lambda: packed(rows), lambda: plain)
-    only_keys, packs = (not (model.has_encoder or cause) for cause in (recurrent, unpacked))
+    packs = not (model.has_encoder or unpacked)
     shortcuts = Shortcuts(logits.shape[1], linear, alone, not uncached, only_keys, packs)
     lost = {"a cache for sampling": uncached, "packing": unpacked}
     return shortcuts, {path: cause for path, cause in lost.items() if cause}
@@ -85,10 +87,19 @@ def _decoded_with_encoder(model: LanguageModel, rows: Sequences) -> Tensor:
     return torch.stack(states, 1)[rows.mask]
 
 
-def _recurrence(model: LanguageModel, rows: Sequences) -> str | None:
-    """Whatever passes from token to token is in the cache. A leak through it can be too faint for a trial to show."""
+def _other_states(model: LanguageModel, rows: Sequences) -> list[Any]:
+    """The layers of its cache that hold something other than keys and values."""
     with exact_arithmetic(model):
         _, cache = model.extend(rows.prompt_ids, rows.prompt_mask, None)
-    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [cache])} - KEYS_AND_VALUES_ONLY
-    names = ", ".join(sorted(kinds))
-    return f"its layers keep a state other than keys and values ({names})" if kinds else None
+    return [layer for layer in getattr(cache, "layers", [cache]) if type(layer).__name__ not in KEYS_AND_VALUES_ONLY]
+
+
+def _unknown(model: LanguageModel, layers: list[Any]) -> str | None:
+    """Whatever passes from token to token is in the cache. A leak through it can be too faint for a trial to show."""
+
+    def is_known(layer: Any) -> bool:
+        function = DELTA_RULE if has_recurrent_state(layer) else CONVOLUTION
+        return type(layer).__name__ == "LinearAttentionLayer" and function in model.mixers
+
+    names = ", ".join(sorted({type(layer).__name__ for layer in layers if not is_known(layer)}))
+    return f"its layers keep a state other than keys and values ({names})" if names else None

@@ -1,12 +1,14 @@
 """Divides a batch into passes: to fit in memory, and where another pass costs less than the padding it saves."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_rl.training.packed_batching import divide_packed
 from lit_rl.types import Rows
 
 # What a pass costs beyond its tokens, in tokens: on a CPU moving the weights, on an accelerator launching kernels.
@@ -15,46 +17,48 @@ CPU_TOKENS = 1024  # the default limit on a CPU, where a larger pass takes more 
 
 
 def micro_batches(
-    rows: Rows, size: int | None, tokens: int | None, whole_groups: bool, packed: bool = False
+    rows: Rows,
+    size: int | None,
+    tokens: int | None,
+    whole_groups: bool,
+    packed: bool = False,
+    holds_trunks: Callable[[Rows], bool] = lambda rows: False,
 ) -> list[Any]:
-    """Pieces that together hold every row once, not always in order.
+    """Pieces that together hold every row once, not always in order. They must go through the model in their order.
 
     Args:
         rows: What to divide.
         size: The most rows in a piece.
         tokens: The most tokens that a piece puts through the model.
-        whole_groups: Whether a group must stay in one piece. A group or row that is over a limit goes alone.
-        packed: Whether the model packs rows. It then computes no padding, and a prompt once for its adjacent rows.
+        whole_groups: Whether a group must stay in one piece. A group or row that is over a limit is never cut.
+        packed: Whether the model packs rows. It then computes no padding, and each distinct beginning once.
+        holds_trunks: Whether the model can hold a beginning from one piece to the next.
     """
     if size is None and tokens is None and packed and rows.prompt_ids.is_cpu:
         tokens = CPU_TOKENS
     unit = rows.group_size if whole_groups else 1
+    most = max((size or len(rows)) // unit, 1) * unit
+    if packed:
+        return divide_packed(rows, unit, most // unit, tokens, holds_trunks)
     pieces = []
-    for part in [rows] if packed else by_length(rows):
-        most = max((size or len(part)) // unit, 1) * unit
+    for part in by_length(rows):
         if tokens is None:
             pieces += part.split(most)
         else:
-            ends = _ends_within(part, most, tokens, unit, packed)
+            ends = _ends_within(part, most, tokens, unit)
             # Pieces of equal numbers of rows have a lower peak, so they win unless there would be more of them.
-            even = _ends_within(part, math.ceil(len(part) / unit / len(ends)) * unit, tokens, unit, packed)
+            even = _ends_within(part, math.ceil(len(part) / unit / len(ends)) * unit, tokens, unit)
             ends = even if len(even) == len(ends) else ends
             pieces += [part.select(slice(*span)).trimmed() for span in pairwise([0, *ends])]
     return pieces
 
 
-def _ends_within(rows: Rows, most: int, tokens: int, unit: int, packed: bool) -> list[int]:
-    """Where each piece ends, if each takes as many rows as fit."""
-    prompts, sizes, owner = torch.stack([rows.prompt_mask.sum(1), rows.sizes, rows.distinct_prompts()[2]]).cpu()
-    replies, start, ends = sizes - prompts, 0, []
+def _ends_within(rows: Rows, most: int, tokens: int, unit: int) -> list[int]:
+    """Where each piece of padded rows ends, if each takes as many as fit."""
+    sizes, start, ends = rows.sizes.cpu(), 0, []
     while start < len(rows):
-        ahead = slice(start, start + most)
-        if packed:
-            new_prompt = owner[ahead].diff(prepend=owner[start, None] - 1)
-            cost = (prompts[ahead] * new_prompt + replies[ahead]).cumsum(0)
-        else:
-            cost = sizes[ahead].cummax(0).values * torch.arange(1, len(sizes[ahead]) + 1)
-        start += max(int((cost <= tokens).sum()) // unit, 1) * unit
+        widths = sizes[start : start + most].cummax(0).values
+        start += max(int((widths * torch.arange(1, len(widths) + 1) <= tokens).sum()) // unit, 1) * unit
         ends.append(start)
     return ends
 

@@ -14,6 +14,7 @@ from lit_rl.sampling.footprint import PREFILL_TOKENS, sampler_bytes
 from lit_rl.sampling.prepared import GPU_SHARE, ROOM
 from lit_rl.training.anatomy import Anatomy
 from lit_rl.training.batching import CPU_TOKENS
+from lit_rl.training.packed_batching import LEEWAY
 
 if TYPE_CHECKING:  # A run on text does not import it.
     from lit_rl.training.image_memory import Images
@@ -182,6 +183,7 @@ def peaks(run: Run, limits: Limits, full: bool = False) -> dict[str, int]:
         phases["reference" if run.trains else "evaluate"] = 2 * states + max(layers, _head(run, tokens, False))
     if run.trains:  # The micro-batches are copies of the rollout's rows.
         update = 2 * states + _gradient_pass(run, tokens, later=rows < run.batch.rows)
+        update += _trunk(run) * (run.packs and 2 * rows < run.batch.rows)
         phases["update"] = update + (phases.get("sample", 0) if run.lag else 0)
     base = sum(held(run).values()) + _gathered(run)
     return {phase: int(base + size + (phase != "update") * _kept_layers(run)) for phase, size in phases.items()}
@@ -206,10 +208,19 @@ def _token_limit(run: Run, limits: Limits) -> int | None:
 def _piece(run: Run, limits: Limits) -> tuple[int, int]:
     """The rows and the tokens of the largest micro-batch. Micro-batches are made as equal as they can be."""
     limit, units = _token_limit(run, limits) or math.inf, math.ceil(run.batch.rows / run.unit)
+    if run.packs and (alone := _tokens(run, run.unit)) > limit:
+        limit = alone + LEEWAY * limit
     most = min((run.size or run.batch.rows) // run.unit, units)
     fitting = next((n for n in range(most, 0, -1) if _tokens(run, n * run.unit) <= limit), 1)
     rows = run.unit * (fitting if limit == math.inf else math.ceil(units / math.ceil(units / fitting)))
     return rows, _tokens(run, rows)
+
+
+def _trunk(run: Run) -> float:
+    """A prompt's keys and values in fp32, or their gradients, as they are held between micro-batches."""
+    model = run.model
+    width = model.setting("num_key_value_heads", model.heads) * model.setting("head_dim", model.width // model.heads)
+    return run.batch.prompt * len(model.layers) * 2 * width * 4
 
 
 def _head(run: Run, tokens: int, gradient: bool) -> float:

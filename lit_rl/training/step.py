@@ -8,7 +8,7 @@ So all stays within automatic optimisation, which keeps the Trainer's clipping, 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -86,7 +86,8 @@ class Step(LightningModule):
         """The pieces of `rows` that go through the model together, not always in order."""
         tokens = min(filter(None, (self.micro_batch_tokens, self.room.limits.tokens)), default=None)
         whole_groups = self.whole_groups or CHOSEN in rows.extras
-        return micro_batches(rows, self.micro_batch_size, tokens, whole_groups, self.network.packs)
+        network = self.network
+        return micro_batches(rows, self.micro_batch_size, tokens, whole_groups, network.packs, network.holds_trunks)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         check_batch(batch)
@@ -181,6 +182,8 @@ class Updater:
                 self.module.zero_grad()
                 self._sums.clear()
                 raise
+        for trunk in {piece.turn.trunk for piece in pieces if piece.turn}:
+            trunk.check_settled()
 
     def next_loss(self) -> Tensor:
         """DDP must see each forward pass end, or a rank's next one would exchange buffers with nobody."""
@@ -212,6 +215,7 @@ class Updater:
     def _even_out(self, pieces: list[Rows]) -> tuple[int, Rows | None]:
         """Sharded ranks must all make as many passes. Returns that number, and a few rows to fill up with."""
         offer = pieces[-1].select(slice(pieces[-1].group_size)).trimmed().to("cpu") if pieces else None
+        offer = offer and replace(offer, turn=None)
         counts, offers = zip(*gather(self.module.trainer, lambda: (len(pieces), offer)), strict=True)
         return max(*counts, 1), next((offer.to(self.module.device) for offer in offers if offer), None)
 

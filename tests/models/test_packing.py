@@ -32,6 +32,13 @@ def ragged_rows(seed, prompts=(1, 4, 19, 7), group=3, longest=14):
     return rows.to(tiny.DEVICE)
 
 
+def distinct_tokens(rows):
+    """How many different beginnings the model must read, counted naively."""
+    parts = zip(rows.prompt_lists(), rows.completion_ids, rows.present, strict=True)
+    texts = [prompt + ids[present].tolist() for prompt, ids, present in parts]
+    return len({tuple(text[:end]) for text in texts for end in range(1, len(text))})
+
+
 def one_by_one(model, rows):
     parts = zip(rows.prompt_ids, rows.prompt_mask, rows.completion_ids, rows.present, rows.mask, strict=True)
     return torch.cat(
@@ -55,7 +62,7 @@ def test_ragged_rows_with_gaps_equal_transformers(family, recompute, monkeypatch
     if family == "bloom":  # It takes the plain way, in one padded pass.
         assert seen == [len(rows) * (rows.sizes.max() - 1)]
     else:
-        assert seen[0] == 1 + 4 + 19 + 7 + rows.present.sum() - len(rows)
+        assert seen[0] == distinct_tokens(rows) <= 1 + 4 + 19 + 7 + rows.present.sum() - len(rows)
 
     weights = torch.randn_like(ours)
     (ours @ weights).backward()
@@ -88,7 +95,7 @@ def test_each_token_attends_to_its_own_past_and_to_nothing_else(window, monkeypa
         values = torch.eye(len(packed.ids), device=tiny.DEVICE)[None, None]
         attend = transformers.AttentionInterface()[packing.NAME]
         seen = attend(None, 0 * values, 0 * values, values, layout)[0][0, :, 0].cpu() > 0
-        for places, length in zip(packed.places.tolist(), packed.lengths.tolist(), strict=True):
+        for places, length in zip(packed.tree.places.tolist(), packed.tree.lengths.tolist(), strict=True):
             for position in range(length):
                 past = places[: position + 1][-(window or length) :]
                 assert seen[places[position]].nonzero().flatten().tolist() == past
@@ -121,6 +128,7 @@ def kept_for_backward(policy, rows):
 def test_memory_grows_with_the_tokens_and_a_long_prompt_is_kept_once(family):
     def per_token(prompt, reply, group):
         ids = torch.ones(group, prompt + reply, dtype=torch.long, device=tiny.DEVICE)
+        ids[:, prompt] = torch.arange(1, group + 1)  # Equal replies would be computed once.
         start, rest = ids.split([prompt, reply], 1)
         rows = Sequences(prompt_ids=start, prompt_mask=start > 0, completion_ids=rest, mask=rest > 0)
         return kept_for_backward(policy, rows) / (prompt + group * (reply - 1))
