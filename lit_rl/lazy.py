@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -15,10 +16,14 @@ def on_first_use(package: str) -> tuple[list[str], Callable[[str], Any], Callabl
     imports = [node for node in block.body if isinstance(node, ast.ImportFrom)]
     homes = {alias.name: str(node.module) for node in imports for alias in node.names}
 
+    @cache  # The command line's parser asks for the same absent names hundreds of times.
+    def is_module(name: str) -> bool:
+        return name.isidentifier() and not name.startswith("_") and find_spec(f"{package}.{name}") is not None
+
     def get(name: str) -> Any:
         if name in homes:
             return getattr(import_module(homes[name]), name)
-        if name.isidentifier() and not name.startswith("_") and find_spec(f"{package}.{name}"):
+        if is_module(name):
             return import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 

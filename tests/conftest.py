@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -16,6 +17,13 @@ from tests import tiny, tiny_vision
 from tests.rollouts import games
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Frees what the last test left, and sets the rest aside, so that a collection sweeps only one test's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

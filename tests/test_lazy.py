@@ -10,7 +10,7 @@ import lit_rl
 
 HOME = Path(__file__).parents[1]
 ONE_OF_EACH = """
-import sys
+import sys, tests
 from lit_rl import GRPO
 from lit_rl.datamodules import TextDataModule
 from lit_rl.rewards import Reward

@@ -1,10 +1,12 @@
 """The command line. `--help` and `recipes` answer before PyTorch is imported."""
 
+import gc
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from lit_rl import __version__
 from lit_rl.errors import RewardError, UsageError
@@ -47,7 +49,7 @@ def _run(command: str, *rest: str) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # Last, so that a file of the user's cannot shadow a library.
     try:
-        import_module(f"lit_rl.cli.{COMMANDS[command][0]}").run(command, list(rest))
+        _imported(f"lit_rl.cli.{COMMANDS[command][0]}").run(command, list(rest))
     except Exception as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, UsageError):
@@ -57,6 +59,21 @@ def _run(command: str, *rest: str) -> None:
         frames = traceback.extract_tb(cause.__cause__.__traceback__) if cause.__cause__ else []
         where = f"\nIt raised at {frames[-1].filename}, line {frames[-1].lineno}." if frames else ""
         _fail(f"{cause}{where if isinstance(cause, RewardError) else ''}")
+
+
+def _imported(name: str) -> ModuleType:
+    """The libraries make a million objects that last until the end, so the garbage collector is kept away from them.
+
+    It would otherwise spend seconds on them while they load, and again as the process ends.
+    """
+    if "torch" in sys.modules or not gc.isenabled():  # The process is another program's.
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _fail(message: str) -> None:

@@ -11,7 +11,9 @@ import signal
 import socket
 import sys
 from contextlib import contextmanager, suppress
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 PATHS = [str(ROOT), str(ROOT / "examples")]
@@ -28,6 +30,9 @@ def free_port():
 def _become(command, folder, environment, output, fresh):
     """What `python -m MODULE ARGUMENTS` would do, in a process group of its own."""
     os.setsid()
+    if hasattr(os, "SCHED_BATCH"):  # On busy cores, gloo's thread would interrupt the holder of its lock, and spin.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -48,6 +53,8 @@ def started(commands, folder, variables=None, fresh=False):
     """
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "CUDA_VISIBLE_DEVICES": ""}
     shared["PYTHONPATH"] = os.pathsep.join(PATHS)
+    with mock.patch.dict(os.environ, shared):  # Without this path the server would silently preload nothing.
+        forkserver.ensure_running()
     processes = []
     try:
         for i, command in enumerate(commands):

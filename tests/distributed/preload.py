@@ -2,9 +2,12 @@
 
 import gc
 
-import lightning.pytorch.cli  # noqa: F401
 import peft  # noqa: F401
 import torch.distributed.fsdp  # noqa: F401
-from transformers import AutoModelForCausalLM, GPT2LMHeadModel  # noqa: F401
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
+import lit_rl.cli.app  # noqa: F401
+from lit_rl.models.quantize import import_bitsandbytes
+
+import_bitsandbytes()
 gc.freeze()

@@ -64,9 +64,10 @@ def test_two_ranks_agree_with_one(runs, case, strategy):
 @pytest.mark.parametrize("case", CASES)
 def test_a_sharded_runs_checkpoint_and_export_open_in_one_process(runs, case):
     folder = runs / f"{case}-fsdp2-resumed"
-    assert_close(lit_rl.load(folder).state_dict(), weights(folder), atol=0, rtol=0)
+    trained = weights(folder)
+    assert_close(lit_rl.load(folder).state_dict(), trained, atol=0, rtol=0)
     exported = lit_rl.load(folder / "export").state_dict()
-    assert_close(exported, {name: weights(folder)[name] for name in exported}, atol=0, rtol=0)
+    assert_close(exported, {name: trained[name] for name in exported}, atol=0, rtol=0)
 
 
 @pytest.fixture(params=[0, 1])
