@@ -40,35 +40,41 @@ def correct(completions, answer, names):
         }
 
 
-parser = ArgumentParser(description=__doc__)
-parser.add_argument("--dynamic_sampling", type=int, default=0, help="the most further tries in a step")
-parser.add_argument("--steps", type=int, default=16, help="0 scores the untrained model; more steps resume the run")
-parser.add_argument("--unseen", type=int, default=200, help="problems to score at the end")
-given = parser.parse_args()
+def main():
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--dynamic_sampling", type=int, default=0, help="the most further tries in a step")
+    parser.add_argument("--steps", type=int, default=16, help="0 scores the untrained model; more steps resume the run")
+    parser.add_argument("--unseen", type=int, default=200, help="problems to score at the end")
+    given = parser.parse_args()
 
-L.seed_everything(0)
-model = GRPO(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    correct,
-    sampling=Sampling(max_new_tokens=8, stop="\n"),
-    eval_samples=8,
-    dynamic_sampling=given.dynamic_sampling,
-    kl_coef=0,
-    lr=4e-5,
-    warmup_steps=3,
-)
-trainer = L.Trainer(
-    default_root_dir=f"runs/needle_{given.dynamic_sampling}",
-    max_steps=given.steps,
-    precision="bf16-mixed",
-    gradient_clip_val=1.0,
-    callbacks=[MetricsLogger(), SampleLogger(show=0), SafeCheckpoint(), StepProgressBar()],
-    logger=False,
-)
-if given.steps:
-    trainer.fit(model, TextDataModule(problems(4000, seed=0), batch_size=8), ckpt_path="last")
-if unseen := list(problems(given.unseen, seed=1_000_000)):
-    answers, places = (Counter(row["answer"] for row in unseen), Counter(r["names"].index(r["answer"]) for r in unseen))
-    print(f"Always the commonest answer: {max(answers.values()) / len(unseen):.3f}")
-    print(f"Always the name in the commonest place: {max(places.values()) / len(unseen):.3f}")
-    trainer.validate(model, TextDataModule(validation=unseen, batch_size=16))
+    L.seed_everything(0)
+    model = GRPO(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        correct,
+        sampling=Sampling(max_new_tokens=8, stop="\n"),
+        eval_samples=8,
+        dynamic_sampling=given.dynamic_sampling,
+        kl_coef=0,
+        lr=4e-5,
+        warmup_steps=3,
+    )
+    trainer = L.Trainer(
+        default_root_dir=f"runs/needle_{given.dynamic_sampling}",
+        max_steps=given.steps,
+        precision="bf16-mixed",
+        gradient_clip_val=1.0,
+        callbacks=[MetricsLogger(), SampleLogger(show=0), SafeCheckpoint(), StepProgressBar()],
+        logger=False,
+    )
+    if given.steps:
+        trainer.fit(model, TextDataModule(problems(4000, seed=0), batch_size=8), ckpt_path="last")
+    if unseen := list(problems(given.unseen, seed=1_000_000)):
+        answers = Counter(row["answer"] for row in unseen)
+        places = Counter(row["names"].index(row["answer"]) for row in unseen)
+        print(f"Always the commonest answer: {max(answers.values()) / len(unseen):.3f}")
+        print(f"Always the name in the commonest place: {max(places.values()) / len(unseen):.3f}")
+        trainer.validate(model, TextDataModule(validation=unseen, batch_size=16))
+
+
+if __name__ == "__main__":
+    main()
