@@ -46,7 +46,7 @@ class Algorithm(Step):
         micro_batch_size: The most sequences in one forward pass. It bounds memory, and does not change
             the result.
         micro_batch_tokens: The same limit in tokens, so that rows of very different lengths fill the device. A row
-            that is longer goes alone. If neither limit is given, it is chosen from the device's free memory.
+            that is longer is not cut. If neither limit is given, it is chosen from the device's free memory.
     """
 
     view: ClassVar[View]  # what the data module must make of its rows

@@ -255,7 +255,7 @@ def test_an_adapter_of_a_whole_model_is_found_under_its_longer_names():
     assert_same(tiny.module("SFT", source="adapter"), model)
 
 
-@pytest.mark.parametrize("family", ["mamba", "lfm2"])
+@pytest.mark.parametrize("family", ["mamba", "falcon_h1"])
 def test_a_recurrent_model_has_its_cache_and_says_once_what_it_lacks(family):
     save(family)
     module = tiny.module("GRPO", source="base", group_size=2)
