@@ -1,5 +1,7 @@
 """Each private name of another library still does what lit_rl relies on."""
 
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.testing import assert_close
 
 from lit_rl import internals
 from tests import tiny
+from tests.models import test_tree
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -32,6 +35,29 @@ def test_lightning_clips_for_a_fused_optimizer():
     internals.leave_unscaling_to_the_scaler(optimizer)
     precision.clip_gradients(optimizer, 1.0)
     assert float(weight.grad) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "recurrent"),
+    [
+        ("lfm2", {internals.CONVOLUTION}, False),
+        ("qwen3_5_text", {internals.CONVOLUTION, internals.DELTA_RULE}, True),
+    ],
+)
+def test_a_hybrids_mixing_functions_get_its_keywords_and_other_calls_stay_as_they_were(family, names, recurrent):
+    model, ids, seen = test_tree.model(family), torch.tensor([[4, 5, 6]], device=tiny.DEVICE), set()
+    before = model(ids, use_cache=True)
+    assert internals.has_recurrent_state(before.past_key_values.layers[0]) == recurrent
+
+    def noted(name, given, usual, *args, **kwargs):
+        given.add(name)
+        return usual(*args, **kwargs)
+
+    for name in names:
+        assert internals.diverted(type(model).__module__, name, "noted", partial(noted, name))
+    assert not internals.diverted(type(model).__module__, "absent", "noted", noted)
+    assert_close([model(ids).logits, model(ids, use_cache=False, noted=seen).logits], [before.logits] * 2)
+    assert seen == names
 
 
 def test_attention_is_swapped_for_a_while():

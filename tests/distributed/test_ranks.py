@@ -11,7 +11,7 @@ import lit_rl
 from benchmarks import sharding
 from lit_rl.runs.folder import read_metrics, read_rows
 from tests import tiny
-from tests.distributed import launching, skipping
+from tests.distributed import holding, launching, skipping
 from tests.distributed.worker import CASES
 from tests.engines.on_ranks import shared_servers
 from tests.training.test_skipping import Off, unskipped
@@ -161,6 +161,14 @@ def test_ranks_share_what_skipping_leaves_and_agree_with_one_that_skips_nothing(
     # The last step keeps one row. A sharded rank that has none makes the same pass, with a weight of 0.
     sizes = [[9, 9, 19, 19, 7], [13, 13, 14, 14, *[7] * (strategy == "fsdp2")]]
     assert [once[2] for once, _ in ranks] == sizes
+
+
+@pytest.mark.parametrize("strategy", PARALLEL)
+def test_ranks_that_hold_a_long_prompt_agree_with_one_pass(runs, strategy):
+    plain, held = holding.run(partial(tiny.trainer, accelerator="cpu"), 1, None)
+    ranks = [torch.load(runs / f"faults{rank}.pt")[strategy]["holding"] for rank in (0, 1)]
+    assert ranks[0][1] and not held
+    assert_close([weights for weights, _ in ranks], [plain] * 2, atol=3e-5, rtol=1e-3)
 
 
 def test_evaluation_counts_every_row_once(seen):

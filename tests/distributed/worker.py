@@ -22,7 +22,7 @@ from lit_rl.datamodules import TextDataModule
 from lit_rl.errors import UsageError
 from lit_rl.runs import stacks
 from tests import tiny
-from tests.distributed import skipping
+from tests.distributed import holding, skipping
 from tests.engines.on_ranks import shared_servers
 from tests.rollouts.games import EPISODES
 
@@ -171,6 +171,7 @@ def faults(strategy):
         "filtered": fit(tiny.module(Filtering, group_size=2)),
         "engine": shared_servers(partial(trainer, strategy=strategy), f"{strategy}-engine"),
         "skipping": skipping.runs(partial(trainer, strategy=strategy), WORLD),
+        "holding": holding.run(partial(trainer, strategy=strategy), WORLD, 20),
         "nan": fit(tiny.module(Spoilt)),
         "early": fit(tiny.module("PPO", lr=1e-2, max_update_kl=1e-7)),
         **{number.name: signalling(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)},
