@@ -106,7 +106,7 @@ TASKS = {
         lr=4e-5,
         warmup_steps=3,
         stop="\n",
-        bf16=True,
+        bf16=DEVICE == "cuda",  # Most CPUs are many times slower in bf16.
     ),
     "quickstart": Task(
         "distilbert/distilgpt2",
