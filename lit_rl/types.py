@@ -16,9 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lit_rl.text.example import Example, Prompt
 from lit_rl.text.media import FIRST_PICTURE_ID as FIRST_PICTURE_ID
+from lit_rl.trunk import Visit
 
 if TYPE_CHECKING:
-    from lit_rl.models.trunk import Turn
     from lit_rl.text.pictures import Picture
 
 __all__ = ["Batch", "Example", "MicroBatch", "OnlineBatch", "Prompts", "Rollout", "Rows", "ScoredBatch", "Sequences"]
@@ -58,7 +58,7 @@ class Rows:
     An id of at least `FIRST_PICTURE_ID` is one token of a picture. `pictures` keeps each row's pictures alive, so
     that those ids can be looked up, and is None where no row has any.
 
-    A micro-batch has a `turn` where it shares a long beginning with those before or after it.
+    A micro-batch has a `visit` where it shares a long beginning with those before or after it.
     """
 
     prompt_ids: Tensor
@@ -66,7 +66,7 @@ class Rows:
     group_size: int = 1
     extras: dict[str, Tensor] = field(default_factory=dict)
     pictures: "list[tuple[Picture, ...]] | None" = None
-    turn: "Turn | None" = None
+    visit: Visit | None = None
 
     def __len__(self) -> int:
         return len(self.prompt_ids)

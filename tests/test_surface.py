@@ -74,7 +74,7 @@ LAYERS = [
     {"models"},
     {"types", "terminal", "recipes", "user_code"},
     {"text"},
-    {"internals", "misnamed"},
+    {"internals", "misnamed", "trunk"},
     {"errors", "lazy"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

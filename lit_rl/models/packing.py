@@ -46,7 +46,7 @@ class Piece(NamedTuple):
 class Packing:
     """Where each token of `rows` stands in the packed row. It is worked out on the host, so nothing later waits.
 
-    If the `network` that makes the pass is given, it takes its turn with the rows' trunk. The row then lacks the first
+    If the `network` that makes the pass is given, it visits the rows' trunk. The row then lacks the first
     `skipped` places of the tree, where an earlier pass has computed those.
     """
 
@@ -55,9 +55,9 @@ class Packing:
         tree, (row, column) = self.tree, rows.mask.cpu().nonzero(as_tuple=True)
         before_actions = tree.places[tree.path_of[row], rows.prompt_mask.sum(1).cpu()[row] - 1 + column]
         self.carrier = None
-        if network and (turn := rows.turn) and tree.begins_with(trunk := turn.trunk.ids):
+        if network and (visit := rows.visit) and tree.begins_with(trunk := visit.trunk.ids):
             is_inside = len(trunk) < tree.lengths.min() and (before_actions >= len(trunk)).all()
-            self.carrier = turn.take(network) if is_inside else None
+            self.carrier = visit.take(network) if is_inside else None
         self.skipped = self.carrier.length if self.carrier and self.carrier.given else 0
         self.borrowed = tree.shared.clamp(min=self.skipped)  # how many of a path's first tokens are computed before it
         self.ids, self.positions, self.ends = map(self.send, (tree.ids[self.skipped :], tree.origins[:, 1], tree.ends))

@@ -19,7 +19,7 @@ from lit_rl.models.sharing import sharing_copy
 from lit_rl.models.splitting import one_sequence_per_row
 from lit_rl.models.towers import placeholders
 from lit_rl.models.trials import fault
-from lit_rl.models.trunk import Trunk, Turn
+from lit_rl.trunk import Trunk, Visit
 from lit_rl.types import Completions, Rows, Sequences
 
 
@@ -145,12 +145,12 @@ class Policy(LanguageModel):
         """`[M, d]`: the input of the output head, at the position before each action."""
         if rows.sequence is not None and rows.sequence.any():
             apart, places = one_sequence_per_row(rows)
-            return self.forward(replace(apart, turn=rows.turn))[places]
+            return self.forward(replace(apart, visit=rows.visit))[places]
         if self.has_encoder:
             return self.encoded_rows(rows)
         if not self._packs(rows):
             return self.separate_rows(rows)
-        return self.packed_rows(rows if rows.turn is None or self._holds_trunks() else replace(rows, turn=None))
+        return self.packed_rows(rows if rows.visit is None or self._holds_trunks() else replace(rows, visit=None))
 
     def holds_trunks(self, rows: Rows) -> bool:
         return isinstance(rows, Sequences) and self.packs and self._packs(rows) and self._holds_trunks()
@@ -167,8 +167,9 @@ class Policy(LanguageModel):
     def _holds_trunks(self) -> bool:
         def row_by_row(rows: Sequences) -> Tensor:
             trunk = Trunk(rows.prompt_ids[0, :-1].cpu())
-            turns = Turn(trunk, is_last=False), Turn(trunk, is_last=True), None
-            return torch.cat([self.packed_rows(replace(x, turn=t)) for x, t in zip(rows.split(1), turns, strict=True)])
+            visits = Visit(trunk, is_last=False), Visit(trunk, is_last=True), None
+            pieces = zip(rows.split(1), visits, strict=True)
+            return torch.cat([self.packed_rows(replace(row, visit=visit)) for row, visit in pieces])
 
         return self.passes("holding a long prompt between passes", self._as_loaded(row_by_row))
 

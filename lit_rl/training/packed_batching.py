@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lit_rl.models.splitting import one_sequence_per_row
 from lit_rl.models.tree import Tree, fed_ids, in_order, outside_pictures, ragged, shared_lengths
-from lit_rl.models.trunk import Trunk, Turn
+from lit_rl.trunk import Trunk, Visit
 from lit_rl.types import Rows, Sequences
 
 TOLL = 1 / 8  # what one more pass is taken to cost, as a share of a full one's tokens
@@ -24,7 +24,7 @@ LEEWAY = 1 / 4  # A row that is over the limit takes its neighbours along, up to
 
 
 class Cut(NamedTuple):
-    """The units of one pass, and the tokens that it computes. `trunk` is the length of one that it has a turn with."""
+    """The units of one pass, and the tokens that it computes. `trunk` is the length of one that it visits."""
 
     start: int
     end: int
@@ -54,7 +54,7 @@ def divide_packed(
         piece = rows.select(own.to(rows.prompt_ids.device)).trimmed()
         if cut.trunk:
             trunk = trunk or Trunk(prompts[own[0], : cut.trunk])
-            piece, trunk = replace(piece, turn=Turn(trunk, cut.is_last)), None if cut.is_last else trunk
+            piece, trunk = replace(piece, visit=Visit(trunk, cut.is_last)), None if cut.is_last else trunk
         pieces.append(piece)
     return pieces
 

@@ -182,7 +182,7 @@ class Updater:
                 self.module.zero_grad()
                 self._sums.clear()
                 raise
-        for trunk in {piece.turn.trunk for piece in pieces if piece.turn}:
+        for trunk in {piece.visit.trunk for piece in pieces if piece.visit}:
             trunk.check_settled()
 
     def next_loss(self) -> Tensor:
@@ -215,7 +215,7 @@ class Updater:
     def _even_out(self, pieces: list[Rows]) -> tuple[int, Rows | None]:
         """Sharded ranks must all make as many passes. Returns that number, and a few rows to fill up with."""
         offer = pieces[-1].select(slice(pieces[-1].group_size)).trimmed().to("cpu") if pieces else None
-        offer = offer and replace(offer, turn=None)
+        offer = offer and replace(offer, visit=None)
         counts, offers = zip(*gather(self.module.trainer, lambda: (len(pieces), offer)), strict=True)
         return max(*counts, 1), next((offer.to(self.module.device) for offer in offers if offer), None)
 

@@ -120,17 +120,17 @@ def test_a_beginning_above_the_limit_is_computed_twice_and_without_gradient_once
     with torch.no_grad():
         states = [policy(piece) for piece in pieces]
     assert len(pieces) > 3 and [size >= 59 for size in passes] == [True] + [False] * (len(pieces) - 1)
-    assert_close(states[1], policy(replace(pieces[1], turn=None)), atol=5e-5, rtol=1e-4)
+    assert_close(states[1], policy(replace(pieces[1], visit=None)), atol=5e-5, rtol=1e-4)
     passes.clear()
     check_against_transformers(policy, model(family), pieces)
     assert min(passes[0], passes[-1]) >= 60 and max(passes[1:-1]) <= 12
-    assert not any(pieces[0].turn.trunk.held.values())  # Nothing stays in memory.
+    assert not any(pieces[0].visit.trunk.held.values())  # Nothing stays in memory.
 
 
 def test_forked_episodes_hold_what_all_their_sequences_begin_with():
     policy, rows = Policy(Loaded(model("qwen3_5_text"))), forked(4)
     pieces = micro_batches(rows, 1, None, False, True, policy.holds_trunks)
-    assert [len(piece.turn.trunk.ids) for piece in pieces] == [15] * 4
+    assert [len(piece.visit.trunk.ids) for piece in pieces] == [15] * 4
     check_against_transformers(policy, model("qwen3_5_text"), pieces)
 
 
@@ -176,7 +176,7 @@ def test_a_fit_with_a_held_prompt_ends_where_one_pass_does(algorithm, lora):
     for limit in (None, 24):
         torch.manual_seed(0)
         module = tiny.module(algorithm, "llama", optimizer=tiny.sgd(), micro_batch_tokens=limit, lora=lora)
-        module.policy.register_forward_pre_hook(lambda _, x: held.append(x[0].turn is not None))
+        module.policy.register_forward_pre_hook(lambda _, x: held.append(x[0].visit is not None))
         tiny.fit(module, rows, steps=2)
         results.append(tiny.weights(module))
     assert any(held)
@@ -198,7 +198,7 @@ def test_a_model_that_attends_twice_in_a_layer_computes_a_long_prompt_in_each_pa
     policy = Policy(Loaded(transformers.AutoModelForCausalLM.from_config(config))).to(tiny.DEVICE)
     with pytest.warns(UserWarning, match="holding a long prompt"):
         pieces = micro_batches(under_one_system_prompt(), 1, None, False, policy.packs, policy.holds_trunks)
-    assert policy.packs and not any(piece.turn for piece in pieces)
+    assert policy.packs and not any(piece.visit for piece in pieces)
 
 
 def test_sequences_do_not_fork_among_the_tokens_of_pictures():

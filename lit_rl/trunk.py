@@ -33,8 +33,8 @@ class Trunk:
 
 
 @dataclass(eq=False)
-class Turn:
-    """One micro-batch's turn with a trunk. It has all its own tokens too, so a model is free to ignore this."""
+class Visit:
+    """One micro-batch's visit to a trunk. It has all its own tokens too, so a model is free to ignore this."""
 
     trunk: Trunk
     is_last: bool
