@@ -97,7 +97,7 @@ TASKS = {
         train=needles,
         unseen=lambda: needles(200, seed=100),  # the example's own
         reward=right_name,
-        steps=20,
+        steps=16,
         score_every=2,
         scored_samples=2,
         batch_size=8,
