@@ -69,6 +69,7 @@ nav:
   - engines.md
   - gpu.md
   - speed.md
+  - against-trl.md
   - porting.md
   - troubleshooting.md
   - formats.md

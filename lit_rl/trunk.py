@@ -8,6 +8,7 @@ twice, or once where there is no gradient, and each micro-batch is still one for
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,21 +16,26 @@ from torch import Tensor
 from lit_rl.errors import require
 
 States = dict[Hashable, Tensor]
+OUT_OF_ORDER = (
+    "Several micro-batches share a long prompt, whose gradient is completed by the last of them. Keep the order of "
+    "`micro_batches`, and make each one's forward and backward pass through the policy before the next one's."
+)
 
 
 @dataclass(eq=False)
 class Trunk:
-    """The `ids` that several micro-batches begin with, and what each reader holds of them."""
+    """The `ids` that several micro-batches begin with, and what each reader holds of them.
+
+    `owed` names the states whose gradients the last pass has taken over, until its backward pass sends them on.
+    """
 
     ids: Tensor
     held: dict[Hashable, States] = field(default_factory=dict)
+    owed: set[Hashable] = field(default_factory=set)
 
     def check_settled(self) -> None:
-        require(
-            all(state.grad is None for states in self.held.values() for state in states.values()),
-            "Several micro-batches share a long prompt, whose gradient is completed by the last of them. That one "
-            "did not go through the policy. Keep the order of `micro_batches`, and run the policy on each.",
-        )
+        waiting = any(state.grad is not None for states in self.held.values() for state in states.values())
+        require(not (waiting or self.owed), OUT_OF_ORDER)
 
 
 @dataclass(eq=False)
@@ -48,19 +54,23 @@ class Visit:
         self._readers.add(reader)
         if not self.is_last:
             states = held.setdefault(reader, {})
-            return Carrier(len(self.trunk.ids), states, given=bool(states), settles=False)
+            return Carrier(self.trunk, states, given=bool(states), settles=False)
         states = held.get(reader) if trains else held.pop(reader, None)
-        return Carrier(len(self.trunk.ids), states, given=not trains, settles=trains) if states else None
+        return Carrier(self.trunk, states, given=not trains, settles=trains) if states else None
 
 
 @dataclass
 class Carrier:
-    """One pass's access to a trunk of this `length`. If its states are `given`, the pass leaves its tokens out."""
+    """One pass's access to a trunk. If its states are `given`, the pass leaves its tokens out."""
 
-    length: int
+    trunk: Trunk
     states: States
     given: bool
     settles: bool
+
+    @property
+    def length(self) -> int:
+        return len(self.trunk.ids)
 
     def computed(self, name: Hashable, own: Tensor) -> Tensor:
         """Show it a state of the trunk that this pass has computed, and go on with the result."""
@@ -68,11 +78,12 @@ class Carrier:
             if name not in self.states:  # A layer may be recomputed.
                 # In fp32, so that the gradients of many passes add up without loss.
                 self.states[name] = own.detach().to(torch.float32, copy=True).requires_grad_(own.requires_grad)
-        elif name in self.states and self.states[name].grad is not None:
-            own = own.view_as(own)
-            own.register_hook(lambda gradient: (gradient + self.states.pop(name).grad).to(gradient.dtype))
-        else:
-            self.states.pop(name, None)
+        elif (held := self.states.pop(name, None)) is not None and held.requires_grad:
+            held.register_hook(lambda _: require(False, OUT_OF_ORDER))  # A gradient that came later would be lost.
+            if held.grad is not None:
+                own = own.view_as(own)
+                own.register_hook(partial(_settle, self.trunk.owed, name, held.grad))
+                self.trunk.owed.add(name)
         return own
 
     def joined(self, name: Hashable, own: Tensor, reach: int | None = None) -> Tensor:
@@ -82,3 +93,8 @@ class Carrier:
         start = max(self.length - (reach or self.length), 0)
         earlier, read, later = own.tensor_split([start, self.length])
         return torch.cat([earlier, self.computed(name, read), later])
+
+
+def _settle(owed: set[Hashable], name: Hashable, earlier: Tensor, gradient: Tensor) -> Tensor:
+    owed.discard(name)
+    return (gradient + earlier).to(gradient.dtype)

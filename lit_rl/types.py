@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["Batch", "Example", "MicroBatch", "OnlineBatch", "Prompts", "Rollout", "Rows", "ScoredBatch", "Sequences"]
 
 Sample = dict[str, Any]
-ENTROPY = "entropy"  # in the `extras` of sampled rows, if it was asked for: `[N]`, the mean over each row's actions
+ENTROPY = "sampler_entropy"  # in `extras`, if it was asked for: `[N]`, the mean over each sampled row's actions
 View = Literal["prompts", "demonstrations", "scored", "labelled", "pairs", "texts"]
 
 

@@ -51,7 +51,7 @@ class Evaluator:
         for _ in range(self.task.max_new_tokens):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
-            outputs = [model(ids, past_key_values=cache, **inputs) for model, cache in zip(models, caches, strict=True)]
+            outputs = [model(ids, cache=cache, **inputs) for model, cache in zip(models, caches, strict=True)]
             log_probs = [output.logits[keep, -1].float().log_softmax(1) for output in outputs]
             probs = log_probs[0].exp()
             kl[live] += (probs * (log_probs[0] - log_probs[-1])).sum(1)
@@ -62,7 +62,7 @@ class Evaluator:
             if not goes_on.any():
                 break
             live, ids, keep = live[goes_on], ids[goes_on], keep[goes_on]
-            caches = [output.past_key_values for output in outputs]
+            caches = [output.cache for output in outputs]
             for cache in caches:
                 cache.batch_select_indices(keep)
             mask, keep = torch.cat([mask[keep], torch.ones_like(ids)], 1), torch.arange(len(live), device=DEVICE)

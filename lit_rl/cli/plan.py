@@ -24,6 +24,7 @@ from lit_rl.rewards.combined import WeightedSum
 from lit_rl.runs.folder import replacing
 from lit_rl.terminal import show, show_table
 from lit_rl.training import memory
+from lit_rl.training.host_memory import disk_bytes, host_bytes
 from lit_rl.training.memory import Devices, Run
 from lit_rl.training.needs import Findings
 from lit_rl.training.room import free_memory, limits_for
@@ -67,9 +68,9 @@ class Planner(App):
         saves = self.config["trainer.enable_checkpointing"] is not False
         plan: dict[str, Any] = {
             "device_bytes": max(phases.values()),
-            "host_bytes": memory.host_bytes(run, limits),
-            "disk_bytes": memory.disk_bytes(run, saves * (1 + bool(self.config["checkpoint.monitor"]))),
-            "resume_host_bytes": memory.host_bytes(run, limits, resuming=True),
+            "host_bytes": host_bytes(run, limits),
+            "disk_bytes": disk_bytes(run, saves * (1 + bool(self.config["checkpoint.monitor"]))),
+            "resume_host_bytes": host_bytes(run, limits, resuming=True),
             "phases": phases,
             "image_tokens": self.findings.image_tokens,
             "limits": asdict(limits),

@@ -4,9 +4,10 @@ Their projections work token by token, so only the two functions that mix tokens
 its inputs in an arrangement in which the library's own kernel, fast or not, computes the right thing.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,12 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from lit_rl.internals import CONVOLUTION, DELTA_RULE, diverted
 from lit_rl.models.packing import Packing, size_class
 
 KEYWORD = "lit_rl_mixing"  # A model hands its keyword arguments down to both functions.
-SHORTEST_STRETCH = 64  # The delta rule works in chunks of this size. A shorter shared stretch is scanned again.
+CHUNK = 64  # The delta rule pads each stretch to a multiple of this.
+SHORTEST_STRETCH = CHUNK  # A shorter shared stretch is scanned again for each branch.
+# Many short branches make a scan much larger than its pass. Beyond this factor it is made again in the backward pass,
+# so that the memory kept still goes by the pass's tokens.
+MOST_KEPT = 1.25
 
 
 class Stretch(NamedTuple):
@@ -58,18 +64,25 @@ class Mixing:
 
     def scan(self, usual: Callable[..., Any], *inputs: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
         """Queries, keys and values are `[1, tokens, heads, d]`. Each stretch starts from its parent's state."""
-        calls, places, order = self._scans
-        # One gather for all calls. Padding has no decay and writes nothing, so it leaves the state as it is.
-        sizes = [len(numbers) * width for numbers, width in calls]
-        parts = [torch.cat([torch.zeros_like(x[0, :1]), x[0]]).index_select(0, places) for x in (*inputs, g, beta)]
+        calls, order, is_wasteful = self._scans
+        # Padding has no decay and writes nothing, so it leaves the state as it is.
+        padded = [torch.cat([torch.zeros_like(x[0, :1]), x[0]]) for x in (*inputs, g, beta)]
+        count = len(padded)
+
+        def scanned(places: Tensor, goes_on: bool, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+            """It takes all its tensors as arguments, so that a layer that is recomputed can let go of them."""
+            own, before = tensors[:count], tensors[count:]
+            *vectors, decay, rate = (x.index_select(0, places.flatten()).unflatten(0, places.shape) for x in own)
+            ends = {"initial_state": torch.stack(before) if before else None, "output_final_state": goes_on}
+            return usual(*vectors, g=decay, beta=rate, **options | ends)
+
+        scan = partial(checkpoint, scanned, use_reentrant=False) if is_wasteful and torch.is_grad_enabled() else scanned
         carrier, name, stretches = self.carrier, (self._layer, "state"), self._stretches
         states, outputs = {0: carrier.states[name]} if carrier and carrier.given else {}, []
-        for (numbers, width), *own in zip(calls, *(x.split(sizes) for x in parts), strict=True):
-            *vectors, decay, rate = (x.unflatten(0, (-1, width)) for x in own)
+        for numbers, places in calls:
             before = [states[after] for number in numbers if (after := stretches[number].after) is not None]
             goes_on = not stretches[numbers[0]].is_leaf
-            options |= {"initial_state": torch.stack(before) if before else None, "output_final_state": goes_on}
-            output, final = usual(*vectors, g=decay, beta=rate, **options)
+            output, final = scan(places, goes_on, *padded, *before)
             outputs.append(output.flatten(0, 1))
             states |= dict(zip(numbers, final, strict=True)) if goes_on else {}
             if carrier and numbers == [0]:
@@ -96,8 +109,8 @@ class Mixing:
         return found
 
     @cached_property
-    def _scans(self) -> tuple[list[tuple[list[int], int]], Tensor, Tensor]:
-        """Each call's stretches and width, the inputs of all calls counted from 1, and where each token's result is."""
+    def _scans(self) -> tuple[list[tuple[list[int], Tensor]], Tensor, bool]:
+        """Each call's stretches and its inputs counted from 1, where each token's result is, and if much is padding."""
         alike, skipped = defaultdict(list), self.packing.skipped
         for number, stretch in list(enumerate(self._stretches))[bool(skipped) :]:
             alike[stretch.depth, stretch.is_leaf, size_class(len(stretch.places))].append(number)
@@ -107,8 +120,9 @@ class Mixing:
         order = places.new_empty(len(self.packing.ids) + 1).scatter_reduce(
             0, places, torch.arange(len(places)), "amin", include_self=False
         )
-        widths = [block.shape[1] for block in blocks]
-        return list(zip(calls, widths, strict=True)), self.packing.send(places), self.packing.send(order[1:])
+        scanned = sum(len(block) * math.ceil(block.shape[1] / CHUNK) * CHUNK for block in blocks)
+        is_wasteful = scanned > MOST_KEPT * len(self.packing.ids)
+        return list(zip(calls, map(self.packing.send, blocks), strict=True)), self.packing.send(order[1:]), is_wasteful
 
 
 def divert(model: nn.Module) -> set[str]:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -101,9 +100,12 @@ class LanguageModel(Network):
             return over_whole_rows(self, lambda **x: self.run(**x, use_cache=False)[0], inputs)[actions[:, 1:]]
         return self.run(**inputs, use_cache=False)[0][actions[:, 1:]]
 
-    @cached_property
+    @property
     def mixers(self) -> set[str]:
-        """The functions other than attention by which its layers mix tokens, as far as packing knows them."""
+        """The functions other than attention by which its layers mix tokens, as far as packing knows them.
+
+        It is not cached, since the model may be sent to a new process, where they must be diverted again.
+        """
         return divert(self.core)
 
     def packed_rows(self, rows: Sequences) -> Tensor:

@@ -89,7 +89,7 @@ class Policy(LanguageModel):
             f"The output head of {type(self.core).__name__} cannot run without its layers. Use strategy='ddp'.",
         )
         self.try_pictures()
-        if self.packs:
+        if self.shortcuts.packed_rows:
             self._holds_trunks()
 
     def try_pictures(self) -> bool:
@@ -143,7 +143,7 @@ class Policy(LanguageModel):
 
     def forward(self, rows: Sequences) -> Tensor:
         """`[M, d]`: the input of the output head, at the position before each action."""
-        if rows.sequence is not None and rows.sequence.any():
+        if rows.sequence is not None and rows.sequence.any() and rows.mask.any():
             apart, places = one_sequence_per_row(rows)
             return self.forward(replace(apart, visit=rows.visit))[places]
         if self.has_encoder:

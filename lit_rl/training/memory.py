@@ -150,11 +150,11 @@ def held(run: Run) -> dict[str, float]:
         "reward models": sum(model.whole.bytes for model, _ in run.rewards),
         "DDP's buckets": buckets * run.trained,
         "copies for lag": (run.lag + 1) * run.trained if run.lag else 0,
-        "images' features": 0 if run.devices.accelerator else _features(run),
+        "images' features": 0 if run.devices.accelerator else image_features(run),
     }
 
 
-def _features(run: Run) -> float:
+def image_features(run: Run) -> float:
     return run.images.features(run.element) if run.images else 0
 
 
@@ -217,7 +217,7 @@ def _piece(run: Run, limits: Limits) -> tuple[int, int]:
 
 
 def _trunk(run: Run) -> float:
-    """A prompt's keys and values in fp32, or their gradients, as they are held between micro-batches."""
+    """A prompt's keys and values in fp32, or their gradients, which are held beside the prompt's own pass."""
     model = run.model
     width = model.setting("num_key_value_heads", model.heads) * model.setting("head_dim", model.width // model.heads)
     return run.batch.prompt * len(model.layers) * 2 * width * 4
@@ -349,29 +349,3 @@ def _halved(run: Run, limits: Limits) -> Iterator[Limits]:
         yield replace(limits, slots=math.ceil(min(limits.slots or sampled.rows, sampled.rows) / 2))
         yield replace(limits, prefill_tokens=max(prefill // 2, LEAST_TOKENS))
         yield replace(limits, prepared_bytes=int(_prepared(run, limits)) // 2**21 * 2**20)
-
-
-def checkpoint_bytes(run: Run) -> float:
-    """What trains, with its optimiser. A reference's copy of an adapter is saved too."""
-    adapted = run.reference is run.model and run.model.whole.trained < run.model.whole.count / 2
-    return run.trained * (1 + run.moments + adapted * run.narrow / 4) + 4 * (run.heads - run.trained_heads)
-
-
-def host_bytes(run: Run, limits: Limits, resuming: bool = False) -> int:
-    """One machine's memory. On a CPU that includes what `peaks` counts."""
-    parts = held(run)
-    # Each process loads its weights here, and Lightning brings them back with the optimiser when a fit ends.
-    loaded = parts["weights"] + parts["reward models"]
-    most = loaded + max(_features(run), parts["optimiser"], resuming * checkpoint_bytes(run) / run.shares)
-    if not run.devices.accelerator:
-        most = max(most, *needed(run, limits))
-    return int(run.devices.local * (most + PROCESS * (1 + 3 * run.devices.accelerator)))
-
-
-def disk_bytes(run: Run, checkpoints: int) -> int:
-    """The run folder at its largest. A new checkpoint is written beside the old, and shards are first joined."""
-    export = run.trained if run.model.whole.trained < run.model.whole.count / 2 else 4 * run.model.whole.count
-    during = (checkpoints + bool(checkpoints) * (1 + run.devices.sharded)) * checkpoint_bytes(
-        run
-    ) + run.served * 3 * export / 2
-    return int(max(during, checkpoints * checkpoint_bytes(run) + export))

@@ -63,7 +63,7 @@ def _measured(rows: Rows, prompts: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's tokens, and how many of its first ones a trunk may have: none from which an action is predicted."""
     sizes, stems = rows.sizes.cpu(), (prompts >= 0).sum(1) - 1
     if isinstance(rows, Sequences) and rows.sequence is not None:
-        for row in rows.sequence.any(1).nonzero()[:, 0].tolist():
+        for row in (rows.sequence.any(1) & rows.mask.any(1)).nonzero()[:, 0].tolist():
             apart = one_sequence_per_row(rows.select(slice(row, row + 1)))[0]
             tree = Tree(fed_ids(apart))
             with_prompt = torch.nn.utils.rnn.pad_sequence([prompts[row], *tree.paths], True, -1)

@@ -1,6 +1,7 @@
 """Each distinct beginning is computed once in a pass, or twice over many, with the gradients of transformers."""
 
 import random
+import sys
 from dataclasses import replace
 
 import pytest
@@ -191,6 +192,77 @@ def test_a_gradient_that_a_subclass_would_lose_is_refused():
     rows = [{"prompt": "it is a long story", "completion": reply} for reply in tiny.REPLIES[:4]]
     with pytest.raises(UsageError, match="completed by the last"):
         tiny.fit(tiny.module(Shortened, micro_batch_size=1), rows)
+
+
+def test_a_gradient_that_one_late_backward_pass_would_lose_is_refused():
+    policy = Policy(Loaded(model("llama")))
+    pieces = micro_batches(under_one_system_prompt(), 1, None, False, True, policy.holds_trunks)
+    total = sum(policy(piece).sum() for piece in pieces)
+    with pytest.raises(UsageError, match="completed by the last"):
+        total.backward()
+
+
+def test_a_last_pass_without_its_backward_pass_is_refused():
+    policy = Policy(Loaded(model("llama")))
+    *pieces, last = micro_batches(under_one_system_prompt(), 1, None, False, True, policy.holds_trunks)
+    for piece in pieces:
+        policy(piece).sum().backward()
+    loss = policy(last).sum()
+    assert not any(last.visit.trunk.held.values())  # The values are freed before the peak.
+    with pytest.raises(UsageError, match="completed by the last"):
+        last.visit.trunk.check_settled()
+    loss.backward()
+    last.visit.trunk.check_settled()
+
+
+def test_a_loss_may_look_at_its_own_gradient():
+    policy, plain, rows = Policy(Loaded(model("llama"))), model("llama"), under_one_system_prompt()
+    for piece in micro_batches(rows, 1, None, False, True, policy.holds_trunks):
+        loss = policy.token_stats(piece, policy(piece)).log_probs.sum()
+        torch.autograd.grad(loss, list(policy.parameters()), retain_graph=True)
+        loss.backward()
+    one_by_one(plain, rows).sum().backward()
+    assert_close(*([p.grad for p in network.parameters()] for network in (policy, plain)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("emptied", range(4))
+def test_a_forked_episode_may_have_lost_all_its_actions(emptied):
+    policy, plain, rows = Policy(Loaded(model("llama"))), model("llama"), forked(4)
+    rows.mask[emptied] = False
+    for piece in micro_batches(rows, 1, None, False, True, policy.holds_trunks):
+        policy.token_stats(piece, policy(piece)).log_probs.sum().backward()
+    one_by_one(plain, one_sequence_per_row(rows)[0]).sum().backward()
+    assert_close(*([p.grad for p in network.parameters()] for network in (policy, plain)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_that_was_tried_in_another_process_still_keeps_its_rows_apart(family, monkeypatch):
+    policy = Policy(Loaded(model(family)))
+    assert policy.packs
+    file = sys.modules[type(policy.core).__module__]
+    for name in policy.mixers:  # as a new process would import them
+        while hasattr(getattr(file, name), hybrids.KEYWORD):
+            monkeypatch.setattr(file, name, getattr(file, name).__wrapped__)
+    check_against_transformers(policy, model(family), [under_one_system_prompt()])
+
+
+def test_many_short_branches_keep_no_more_memory_than_one_row_of_as_many_tokens():
+    policy = Policy(Loaded(model("qwen3_5_text")))
+
+    def kept(rows):
+        sizes = {}
+
+        def note(x):
+            sizes[x.untyped_storage()] = x.untyped_storage().nbytes()
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            policy(rows)
+        return sum(sizes.values())
+
+    branches = rows_of([words(32, 0)] * 32, [[4 + i, *words(3, i)] for i in range(32)])
+    assert policy.packs and distinct_tokens(branches) == 128
+    assert kept(branches) <= kept(rows_of([words(32, 0)], [words(97, 1)]))
 
 
 def test_a_model_that_attends_twice_in_a_layer_computes_a_long_prompt_in_each_pass():
