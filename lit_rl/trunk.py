@@ -55,7 +55,7 @@ class Visit:
         if not self.is_last:
             states = held.setdefault(reader, {})
             return Carrier(self.trunk, states, given=bool(states), settles=False)
-        states = held.get(reader) if trains else held.pop(reader, None)
+        states = held.get(reader, {}) if trains else held.pop(reader, {})
         return Carrier(self.trunk, states, given=not trains, settles=trains) if states else None
 
 

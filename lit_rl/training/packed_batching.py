@@ -41,7 +41,8 @@ def divide_packed(
         return rows.split(None)
     prompts = ragged(rows.prompt_ids.cpu(), rows.prompt_mask.cpu())
     order = (in_order(prompts[::unit])[:, None] * unit + torch.arange(unit)).flatten()
-    units = _Units.of(*(x[order] for x in (prompts, *_measured(rows, prompts))), unit, most, tokens)
+    sizes, stems = _measured(rows, prompts)
+    units = _Units.of(prompts[order], sizes[order], stems[order], unit, most, tokens)
     cuts = units.plain(0, len(units.sizes))
     if len(cuts) == 1:
         return rows.split(None)
@@ -124,7 +125,7 @@ class _Units:
         """A division for each depth of the tree: a trunk may be a system prompt, a document or a whole prompt."""
         least = self.toll
         while (deep := self.shared[self.shared >= least]).size:
-            cuts, done = [], 0
+            cuts, done = list[Cut](), 0
             for start, stop in pairwise([*np.flatnonzero(self.shared < least).tolist(), len(self.sizes)]):
                 if stop - start > 2 and (held := self._on_trunk(start, stop)):
                     cuts, done = [*cuts, *self.plain(done, start), *held], stop
