@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 TARGET = 0.6
-COLOURS = {"TRL": "C1", "lit_rl": "C0"}
+COLOURS = {"TRL": "C1", "lit_rl": "C0", "TRL-unlevelled": "C2"}
 Curve = dict[str, np.ndarray]
 
 

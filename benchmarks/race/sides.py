@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 from unittest import mock
 
@@ -65,13 +66,25 @@ def with_trl(task: Task, model: Any, tokenizer: Any, rows: Rows, seed: int, tick
 
 
 def with_levelled_trl(*arguments: Any) -> None:
-    """TRL without two costs that it has only on a CPU.
+    """TRL without the handicaps that it has only on a CPU, or only with GPT-2.
 
     Where Triton is missing, its head scores the prompts and the padding too. Here it scores the responses alone, as
-    on a GPU. And it gets the setting of the allocator that lit_rl makes for itself.
+    on a GPU. It gets the setting of the allocator that lit_rl makes for itself. And it pads prompts on the left but
+    trains without position ids, which gives GPT-2 other positions than it sampled with. Here it gets those ids.
     """
     keep_freed_memory(True)
-    with mock.patch("trl.trainer.utils._use_triton", return_value=True):  # There it only chooses the positions.
+    usual = transformers.GPT2Model.forward
+
+    @wraps(usual)
+    def with_positions(model: Any, *args: Any, **inputs: Any) -> Any:
+        if inputs.get("position_ids") is None and (mask := inputs.get("attention_mask")) is not None:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        return usual(model, *args, **inputs)
+
+    with (
+        mock.patch("trl.trainer.utils._use_triton", return_value=True),  # There it only chooses the positions.
+        mock.patch.object(transformers.GPT2Model, "forward", with_positions),
+    ):
         with_trl(*arguments)
 
 
