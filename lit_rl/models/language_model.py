@@ -1,7 +1,7 @@
 """The ways to run a transformers language model up to its output head."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rl.errors import require
-from lit_rl.internals import emptied
+from lit_rl.internals import attention_of, emptied, using_attention
 from lit_rl.models.hybrids import KEYWORD, Mixing, divert
 from lit_rl.models.load import Loaded
 from lit_rl.models.network import Network, align_left, layer_stacks
@@ -116,6 +116,10 @@ class LanguageModel(Network):
         with packing.applied(self.text_config) as inputs:
             hidden, _ = self.run(**inputs | extra, use_cache=False)
         return hidden.squeeze(0).index_select(0, packing.before_actions)
+
+    def as_loaded(self, fast: Callable[[Sequences], Tensor]) -> Callable[[Sequences], Tensor]:
+        """Packing is tried with the attention that the model was loaded with, which a trial may replace."""
+        return using_attention(self.text_config, attention_of(self.text_config))(fast)
 
     def shown(self, ids: Tensor, mask: Tensor) -> "Shown | None":
         """What a pass needs to know of the pictures in these whole rows, or None if they have none."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lit_rl.errors import require
-from lit_rl.internals import attention_of, using_attention
 from lit_rl.models.deferred import Deferred, defer_to
 from lit_rl.models.head import Head, LinearHead, Loss, OpaqueHead, TokenStats, token_stats
 from lit_rl.models.kernels import fp32_outputs
@@ -162,7 +161,7 @@ class Policy(LanguageModel):
         return packs and (not self.has_pictures(rows.prompt_ids, rows.completion_ids) or self._packs_pictures())
 
     def _packs_pictures(self) -> bool:
-        return self.passes_with_pictures("packing", self._as_loaded(self.packed_rows))
+        return self.passes_with_pictures("packing", self.as_loaded(self.packed_rows))
 
     def _holds_trunks(self) -> bool:
         def row_by_row(rows: Sequences) -> Tensor:
@@ -171,8 +170,4 @@ class Policy(LanguageModel):
             pieces = zip(rows.split(1), visits, strict=True)
             return torch.cat([self.packed_rows(replace(row, visit=visit)) for row, visit in pieces])
 
-        return self.passes("holding a long prompt between passes", self._as_loaded(row_by_row))
-
-    def _as_loaded(self, fast: Callable[[Sequences], Tensor]) -> Callable[[Sequences], Tensor]:
-        """Packing is tried with the attention that the model was loaded with, which a trial may replace."""
-        return using_attention(self.text_config, attention_of(self.text_config))(fast)
+        return self.passes("holding a long prompt between passes", self.as_loaded(row_by_row))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_rl.internals import CONVOLUTION, DELTA_RULE, attention_of, has_recurrent_state, using_attention
+from lit_rl.internals import CONVOLUTION, DELTA_RULE, has_recurrent_state
 from lit_rl.models.language_model import LanguageModel
 from lit_rl.models.trials import exact_arithmetic, fault
 from lit_rl.types import Sequences, padded
@@ -54,8 +54,7 @@ def probe(model: LanguageModel) -> tuple[Shortcuts, dict[str, str]]:
         only_keys = not (uncached or others)
         unpacked = uncached or _unknown(model, others)
         unpacked = unpacked or (None if model.takes_positions else "it takes no position_ids")
-        # Packing is tried with the attention that the model was loaded with, which a trial may replace.
-        packed = using_attention(model.text_config, attention_of(model.text_config))(model.packed_rows)
+        packed = model.as_loaded(model.packed_rows)
         unpacked = unpacked or fault(model, lambda: packed(rows), lambda: plain)
     packs = not (model.has_encoder or unpacked)
     shortcuts = Shortcuts(logits.shape[1], linear, alone, not uncached, only_keys, packs)

@@ -64,6 +64,8 @@ class Stack:
     def __init__(self, config: Any, layers: list[nn.Module], width: int) -> None:
         self.config, self.width = config, width
         self.heads: int = self.setting("num_attention_heads", 1)
+        self.key_heads: int = self.setting("num_key_value_heads", self.heads)
+        self.head_width: int = self.setting("head_dim", width // self.heads)
         self.experts_per_token: int = self.setting("num_experts_per_tok", 0)
         self.holds_scores = attention_of(config) == "eager"
         self.layers = [self._read(layer) for layer in layers]

@@ -218,9 +218,7 @@ def _piece(run: Run, limits: Limits) -> tuple[int, int]:
 
 def _trunk(run: Run) -> float:
     """A prompt's keys and values in fp32, or their gradients, which are held beside the prompt's own pass."""
-    model = run.model
-    width = model.setting("num_key_value_heads", model.heads) * model.setting("head_dim", model.width // model.heads)
-    return run.batch.prompt * len(model.layers) * 2 * width * 4
+    return run.batch.prompt * len(run.model.layers) * 2 * run.model.key_heads * run.model.head_width * 4
 
 
 def _head(run: Run, tokens: int, gradient: bool) -> float:
@@ -294,8 +292,8 @@ def _sampling(run: Run, sampled: Sequences, limits: Limits) -> float:
     working = sampler_bytes(
         layers=len(model.layers),
         heads=model.heads,
-        key_heads=model.setting("num_key_value_heads", model.heads),
-        head_width=model.setting("head_dim", model.width // model.heads),
+        key_heads=model.key_heads,
+        head_width=model.head_width,
         hidden_size=model.width,
         intermediate_size=model.setting("moe_intermediate_size", model.inner),
         vocabulary=model.head.outputs if model.head else 1,
